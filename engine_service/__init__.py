@@ -1,0 +1,1 @@
+"""The engine service: schedules requests, runs the model and chooses tokens."""

@@ -1,0 +1,1 @@
+"""The preprocessing service: turns prompts into ProcessorInputs, and tokens into text."""

@@ -1,0 +1,1 @@
+"""What both services and the client share: stubs, errors, server plumbing and the `tandem` command."""

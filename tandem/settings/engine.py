@@ -1,0 +1,40 @@
+"""How the engine computes."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Option
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+class Precision(StrEnum):
+    AUTO = "auto"
+    EXACT = "exact"
+    HALF = "half"
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    device: Annotated[Device, Option(help="auto takes a GPU if there is one.")] = Device.AUTO
+    precision: Annotated[Precision, Option(help="auto is exact on a CPU and half on a GPU.")] = Precision.AUTO
+    threads: Annotated[int | None, Option(help="CPU threads. Default: the cores available.", min=1)] = None
+    eager: Annotated[bool, Option("--eager", help="Call each operator from Python; compile no step.")] = False
+    cache_tokens: Annotated[
+        int | None, Option(help="How many tokens the KV cache holds. Default: from free memory.", min=16)
+    ] = None
+    step_tokens: Annotated[
+        int | None, Option(help="The most tokens in one step. Default: 256 on a CPU, 2048 on a GPU.", min=1)
+    ] = None
+    assistant_model: Annotated[
+        str | None, Option(help="A draft model with the same vocabulary, for assisted generation.")
+    ] = None
+    plugin: Annotated[
+        list[str] | None, Option(help="A module, file, folder or hub repository of plugins. May be repeated.")
+    ] = None
+    trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Let plugins from the hub run.")] = False

@@ -1,0 +1,54 @@
+from tandem.v1 import config_pb2 as _config_pb2
+from tandem.v1 import generation_pb2 as _generation_pb2
+from tandem.v1 import inputs_pb2 as _inputs_pb2
+from tandem.v1 import outputs_pb2 as _outputs_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class EngineRequest(_message.Message):
+    __slots__ = ("inputs", "config", "negative_inputs", "output", "request_id", "random_key")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    NEGATIVE_INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    RANDOM_KEY_FIELD_NUMBER: _ClassVar[int]
+    inputs: _inputs_pb2.ProcessorInputs
+    config: _config_pb2.GenerationConfig
+    negative_inputs: _inputs_pb2.ProcessorInputs
+    output: _outputs_pb2.OutputOptions
+    request_id: str
+    random_key: int
+    def __init__(self, inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., negative_inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., output: _Optional[_Union[_outputs_pb2.OutputOptions, _Mapping]] = ..., request_id: _Optional[str] = ..., random_key: _Optional[int] = ...) -> None: ...
+
+class ConnectRequest(_message.Message):
+    __slots__ = ("handle", "submit", "cancel")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    SUBMIT_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    handle: int
+    submit: EngineRequest
+    cancel: bool
+    def __init__(self, handle: _Optional[int] = ..., submit: _Optional[_Union[EngineRequest, _Mapping]] = ..., cancel: bool = ...) -> None: ...
+
+class ConnectResponse(_message.Message):
+    __slots__ = ("updates",)
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    updates: _containers.RepeatedCompositeFieldContainer[Update]
+    def __init__(self, updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ...) -> None: ...
+
+class Update(_message.Message):
+    __slots__ = ("handle", "response", "failure", "last")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    handle: int
+    response: _outputs_pb2.GenerateResponse
+    failure: _generation_pb2.Failure
+    last: bool
+    def __init__(self, handle: _Optional[int] = ..., response: _Optional[_Union[_outputs_pb2.GenerateResponse, _Mapping]] = ..., failure: _Optional[_Union[_generation_pb2.Failure, _Mapping]] = ..., last: bool = ...) -> None: ...

@@ -1,0 +1,125 @@
+from google.protobuf import any_pb2 as _any_pb2
+from tandem.v1 import config_pb2 as _config_pb2
+from tandem.v1 import inputs_pb2 as _inputs_pb2
+from tandem.v1 import outputs_pb2 as _outputs_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class GenerateRequest(_message.Message):
+    __slots__ = ("prompt", "inputs", "config", "negative_prompt", "negative_inputs", "output", "request_id", "model")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    NEGATIVE_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    NEGATIVE_INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    prompt: _inputs_pb2.Prompt
+    inputs: _inputs_pb2.ProcessorInputs
+    config: _config_pb2.GenerationConfig
+    negative_prompt: _inputs_pb2.Prompt
+    negative_inputs: _inputs_pb2.ProcessorInputs
+    output: _outputs_pb2.OutputOptions
+    request_id: str
+    model: str
+    def __init__(self, prompt: _Optional[_Union[_inputs_pb2.Prompt, _Mapping]] = ..., inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., negative_prompt: _Optional[_Union[_inputs_pb2.Prompt, _Mapping]] = ..., negative_inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., output: _Optional[_Union[_outputs_pb2.OutputOptions, _Mapping]] = ..., request_id: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+
+class GenerateBatchRequest(_message.Message):
+    __slots__ = ("requests", "config")
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    requests: _containers.RepeatedCompositeFieldContainer[GenerateRequest]
+    config: _config_pb2.GenerationConfig
+    def __init__(self, requests: _Optional[_Iterable[_Union[GenerateRequest, _Mapping]]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ...) -> None: ...
+
+class GenerateBatchResponse(_message.Message):
+    __slots__ = ("index", "response", "failure")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    response: _outputs_pb2.GenerateResponse
+    failure: Failure
+    def __init__(self, index: _Optional[int] = ..., response: _Optional[_Union[_outputs_pb2.GenerateResponse, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("code", "message", "details")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    message: str
+    details: _containers.RepeatedCompositeFieldContainer[_any_pb2.Any]
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., details: _Optional[_Iterable[_Union[_any_pb2.Any, _Mapping]]] = ...) -> None: ...
+
+class PreprocessRequest(_message.Message):
+    __slots__ = ("prompt",)
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    prompt: _inputs_pb2.Prompt
+    def __init__(self, prompt: _Optional[_Union[_inputs_pb2.Prompt, _Mapping]] = ...) -> None: ...
+
+class PreprocessResponse(_message.Message):
+    __slots__ = ("inputs",)
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    inputs: _inputs_pb2.ProcessorInputs
+    def __init__(self, inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ...) -> None: ...
+
+class DetokenizeRequest(_message.Message):
+    __slots__ = ("token_ids", "keep_special_tokens")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    keep_special_tokens: bool
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., keep_special_tokens: bool = ...) -> None: ...
+
+class DetokenizeResponse(_message.Message):
+    __slots__ = ("text",)
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    def __init__(self, text: _Optional[str] = ...) -> None: ...
+
+class GetModelInfoRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetModelInfoResponse(_message.Message):
+    __slots__ = ("model", "is_encoder_decoder", "context_length", "vocab_size", "hidden_size", "modalities", "defaults", "runtime", "plugins", "revision", "fingerprint", "deterministic", "bos_token_id")
+    class RuntimeEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    IS_ENCODER_DECODER_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MODALITIES_FIELD_NUMBER: _ClassVar[int]
+    DEFAULTS_FIELD_NUMBER: _ClassVar[int]
+    RUNTIME_FIELD_NUMBER: _ClassVar[int]
+    PLUGINS_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
+    BOS_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    is_encoder_decoder: bool
+    context_length: int
+    vocab_size: int
+    hidden_size: int
+    modalities: _containers.RepeatedScalarFieldContainer[_inputs_pb2.Modality]
+    defaults: _config_pb2.GenerationConfig
+    runtime: _containers.ScalarMap[str, str]
+    plugins: _containers.RepeatedScalarFieldContainer[str]
+    revision: str
+    fingerprint: str
+    deterministic: bool
+    bos_token_id: int
+    def __init__(self, model: _Optional[str] = ..., is_encoder_decoder: bool = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., modalities: _Optional[_Iterable[_Union[_inputs_pb2.Modality, str]]] = ..., defaults: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., runtime: _Optional[_Mapping[str, str]] = ..., plugins: _Optional[_Iterable[str]] = ..., revision: _Optional[str] = ..., fingerprint: _Optional[str] = ..., deterministic: bool = ..., bos_token_id: _Optional[int] = ...) -> None: ...
