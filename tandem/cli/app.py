@@ -1,0 +1,17 @@
+"""The list of commands."""
+
+from typer import Typer
+
+from tandem.cli import services
+from tandem.cli.flags import with_flags
+
+app = Typer(
+    help="Serve transformers' generate() over gRPC, and call it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(with_flags(services.serve, without={"engine"}))
+for command in (services.engine, services.preprocess):
+    app.command()(with_flags(command))

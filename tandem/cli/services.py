@@ -1,0 +1,67 @@
+"""The commands that run services. Each imports its service late, because the base install lacks their needs."""
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Annotated
+
+from typer import Argument
+
+from tandem.cli.engine_process import EngineProcess
+from tandem.cli.terminal import fail, printable, start_logging
+from tandem.errors import StartupError
+from tandem.settings.engine import EngineSettings
+from tandem.settings.listen import ListenSettings
+from tandem.settings.preprocess import PreprocessSettings
+
+Model = Annotated[str, Argument(help="A hub name or a folder.", envvar="TANDEM_MODEL", metavar="MODEL")]
+
+_SHARED_MODULES = ["grpc_health", "grpc_reflection", "huggingface_hub", "tokenizers", "transformers", "uvloop"]
+_PREPROCESS_MODULES = [*_SHARED_MODULES, "av", "cachetools", "jinja2", "num2words", "PIL"]
+_ENGINE_MODULES = [*_SHARED_MODULES, "llguidance", "psutil", "safetensors", "torch"]
+
+
+def serve(model: Model, listen: ListenSettings, computing: EngineSettings, front: PreprocessSettings) -> None:
+    """Run both services, as two processes that end together."""
+    with _service("serve", _ENGINE_MODULES + _PREPROCESS_MODULES), EngineProcess(model, computing) as process:
+        from preprocess_service.main import run
+
+        run(model, listen, front, _announcer("Tandem", model), start_engine=process.start)
+
+
+def engine(model: Model, listen: ListenSettings, settings: EngineSettings) -> None:
+    """Run the engine service, which holds the model."""
+    with _service("engine", _ENGINE_MODULES):
+        from engine_service.main import run
+
+        run(model, listen, settings, _announcer("The engine", model))
+
+
+def preprocess(model: Model, listen: ListenSettings, settings: PreprocessSettings) -> None:
+    """Run the preprocessing service, which callers talk to."""
+    with _service("preprocess", _PREPROCESS_MODULES):
+        from preprocess_service.main import run
+
+        run(model, listen, settings, _announcer("The preprocessor", model))
+
+
+def _announcer(subject: str, model: str) -> Callable[[str], None]:
+    return lambda address: print(f"{subject} is serving {printable(model)} on {address}", flush=True)
+
+
+@contextmanager
+def _service(extra: str, modules: list[str]) -> Iterator[None]:
+    missing = next((module for module in modules if find_spec(module) is None), None)
+    if missing:
+        fail(f'tandem {extra} needs {missing}, which is not installed: pip install "tandem-llm[{extra}]"')
+    start_logging()
+    # Until the service installs its own handlers, either signal interrupts its loading.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    except StartupError as error:
+        fail(str(error))
+    except KeyboardInterrupt:
+        pass
