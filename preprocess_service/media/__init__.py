@@ -1,0 +1,1 @@
+"""Decodes images, audio and video, and makes of them what the model's encoder reads."""

@@ -1,0 +1,29 @@
+"""A media item after processing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tandem.tensors import encode_tensor
+from tandem.v1 import inputs_pb2 as pb
+
+
+@dataclass(frozen=True)
+class MediaItem:
+    modality: "pb.Modality"
+    # Shared between requests through the cache, so never written to.
+    features: Mapping[str, NDArray[Any]]
+    # The text that replaces the item's placeholder, with one run of image tokens for each tile.
+    expansion: str = ""
+    tiles: int = 0
+    uuid: str | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(array.nbytes for array in self.features.values()) + len(self.expansion)
+
+    def to_message(self, placeholders: list[pb.TokenRange]) -> pb.MultiModalData:
+        features = {name: encode_tensor(array) for name, array in self.features.items()}
+        return pb.MultiModalData(modality=self.modality, features=features, placeholders=placeholders, uuid=self.uuid)

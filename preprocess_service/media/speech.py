@@ -1,0 +1,57 @@
+"""Whisper: audio as a log-mel spectrogram."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from preprocess_service.media.items import MediaItem
+from preprocess_service.media.options import MediaOptions
+from tandem.checkpoint import Checkpoint, first_line
+from tandem.errors import StartupError
+from tandem.v1 import inputs_pb2 as pb
+
+_FRAMES_AT_ONCE = 512
+
+
+class SpeechProcessor:
+    """Gives the values of transformers' feature extractor.
+
+    Without torch, that one loops over frames in Python, which stalls every stream, and needs gigabytes for an hour.
+    """
+
+    MODEL_TYPES = ("whisper",)
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        from transformers.models.whisper.feature_extraction_whisper import WhisperFeatureExtractor
+
+        try:
+            self._extractor: Any = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
+        except Exception as error:
+            raise StartupError(
+                f"The audio processor of {checkpoint.name} cannot be loaded: {first_line(error)}"
+            ) from error
+        self.sample_rate = int(self._extractor.sampling_rate)
+        self._window = np.hanning(self._extractor.n_fft + 1)[:-1]
+
+    def process(self, samples: NDArray[np.float32], options: MediaOptions) -> MediaItem:
+        if options.do_normalize:
+            spread = np.sqrt(samples.var(dtype=np.float64) + 1e-7)
+            samples = ((samples - samples.mean(dtype=np.float64)) / spread).astype(np.float32)
+        # A clip is padded to one window. Longer audio stays as it is, for the engine to walk through.
+        samples = np.pad(samples, (0, max(0, self._extractor.n_samples - len(samples))))
+        return MediaItem(pb.MODALITY_AUDIO, {"input_features": self._log_mel(samples)})
+
+    def _log_mel(self, samples: NDArray[np.float32]) -> NDArray[np.float32]:
+        width, filters = len(self._window), self._extractor.mel_filters
+        frames = sliding_window_view(np.pad(samples, width // 2, "reflect"), width)[:: self._extractor.hop_length][:-1]
+        mel = np.empty((filters.shape[1], len(frames)), np.float32)
+        for start in range(0, len(frames), _FRAMES_AT_ONCE):
+            spectrum = np.fft.rfft(frames[start : start + _FRAMES_AT_ONCE] * self._window)
+            power = (spectrum.real**2 + spectrum.imag**2) @ filters
+            mel[:, start : start + _FRAMES_AT_ONCE] = np.log10(np.maximum(power, 1e-10)).T
+        np.maximum(mel, mel.max() - 8, out=mel)
+        mel += 4
+        mel /= 4
+        return mel

@@ -1,0 +1,1 @@
+"""Checks a Prompt, and turns it into ProcessorInputs."""

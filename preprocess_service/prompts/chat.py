@@ -1,0 +1,176 @@
+"""Checks a conversation, and renders it with the model's chat template."""
+
+import inspect
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from preprocess_service.media.items import MediaItem
+from preprocess_service.prompts.checks import parse_json_object
+from preprocess_service.prompts.template_file import read_template
+from tandem.checkpoint import Checkpoint, first_line
+from tandem.errors import FieldError
+from tandem.v1 import inputs_pb2 as pb
+
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
+_SYSTEM_ROLES = ("system", "developer")
+# About what a template writes around a message or a part, so that a flood of empty ones counts too.
+_MARKUP_CHARACTERS = 32
+
+
+@dataclass(frozen=True)
+class Conversation:
+    # In the form that templates read, each with its media.
+    messages: list[tuple[dict[str, Any], list[MediaItem]]]
+    tools: list[dict[str, Any]]
+    variables: dict[str, Any]
+    continue_final_message: bool
+
+    @property
+    def media(self) -> list[MediaItem]:
+        return [item for _, items in self.messages for item in items]
+
+    @property
+    def turn_starts(self) -> list[int]:
+        """A turn is a user's message and all that answers it, tool calls and their results included."""
+        return [index for index, (message, _) in enumerate(self.messages) if message["role"] == "user"]
+
+    def from_message(self, start: int) -> "Conversation":
+        system = [entry for entry in self.messages[:start] if entry[0]["role"] in _SYSTEM_ROLES]
+        return replace(self, messages=system + self.messages[start:])
+
+
+class ChatTemplate:
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: Any, file: Path | None, max_length: int, *, takes_parts: bool
+    ) -> None:
+        self._model = checkpoint.name
+        self._tokenizer = tokenizer
+        self._max_length = max_length
+        self._takes_parts = takes_parts
+        # A media processor's template is kept apart from the tokenizer's, and is the one that knows about images.
+        own = checkpoint.read_json("chat_template.json").get("chat_template") or tokenizer.chat_template
+        found = read_template(file) if file else own or {}
+        self._templates: dict[str, str] = {"default": found} if isinstance(found, str) else found
+        self._words = {name: set(re.findall(r"\w+", text)) for name, text in self._templates.items()}
+        # These would steer transformers rather than fill the template; chat_template would even be run as code.
+        parameters = {*inspect.signature(tokenizer.apply_chat_template).parameters}
+        parameters |= {*inspect.signature(render_jinja_template).parameters, "messages", "self"}
+        self._reserved = parameters - {"documents"}
+
+    def media_of(self, chat: pb.Chat, field: str) -> list[tuple[pb.Media, str]]:
+        """Checks the size of the whole first, so that nothing walks a conversation that is far too long."""
+        length = _MARKUP_CHARACTERS * (len(chat.messages) + len(chat.tools))
+
+        def count(characters: int) -> None:
+            nonlocal length
+            length += characters
+            if length > self._max_length:
+                raise FieldError(field, f"got {length} characters or more; at most {self._max_length} are allowed")
+
+        count(len(chat.template_kwargs))
+        count(sum(map(len, chat.tools)))
+        media = []
+        for index, message in enumerate(chat.messages):
+            count(len(message.content) + _MARKUP_CHARACTERS * (len(message.parts) + len(message.tool_calls)))
+            count(sum(len(call.name) + len(call.arguments) for call in message.tool_calls))
+            for number, part in enumerate(message.parts):
+                count(len(part.text))
+                if part.HasField("media"):
+                    media.append((part.media, f"{field}.messages[{index}].parts[{number}].media"))
+        return media
+
+    def read(self, chat: pb.Chat, items: list[MediaItem], field: str) -> Conversation:
+        """`items` are those of `media_of`, processed."""
+        words = self._words.get(self._template_name(bool(chat.tools)))
+        if words is None:
+            raise FieldError(
+                field, f"{self._model} has no chat template; send text, or start the server with --chat-template"
+            )
+        if not chat.messages:
+            raise FieldError(f"{field}.messages", "is empty; a chat needs at least 1 message")
+        if chat.tools and "tools" not in words:
+            raise self._unsupported(f"{field}.tools", "tools")
+        remaining = iter(items)
+        messages = []
+        for index, message in enumerate(chat.messages):
+            own = [next(remaining) for part in message.parts if part.HasField("media")]
+            messages.append((self._message(message, own, words, f"{field}.messages[{index}]"), own))
+        tools = [_tool(text, f"{field}.tools[{index}]") for index, text in enumerate(chat.tools)]
+        variables = parse_json_object(chat.template_kwargs, f"{field}.template_kwargs")
+        for name in variables:
+            if name in self._reserved or name not in words:
+                problem = f"got {name[:80]!r}; keys must be further variables that the chat template reads"
+                raise FieldError(f"{field}.template_kwargs", problem)
+        return Conversation(messages, tools, variables, chat.continue_final_message)
+
+    def render(self, conversation: Conversation, field: str) -> str:
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                [message for message, _ in conversation.messages],
+                tools=conversation.tools or None,
+                chat_template=self._templates[self._template_name(bool(conversation.tools))],
+                add_generation_prompt=not conversation.continue_final_message,
+                continue_final_message=conversation.continue_final_message,
+                tokenize=False,
+                **conversation.variables,
+            )
+        except Exception as error:
+            # A template can raise anything when a conversation is not of the shape that it expects.
+            raise FieldError(field, f"the chat template refused it: {first_line(error)}") from error
+        return text
+
+    def _template_name(self, has_tools: bool) -> str:
+        return "tool_use" if has_tools and "tool_use" in self._templates else "default"
+
+    def _unsupported(self, field: str, what: str) -> FieldError:
+        return FieldError(field, f"the chat template of {self._model} has no place for {what}; see --chat-template")
+
+    def _message(self, message: pb.ChatMessage, items: list[MediaItem], words: set[str], field: str) -> dict[str, Any]:
+        if message.role not in _USUAL_ROLES and message.role not in words:
+            allowed = f"{', '.join(_USUAL_ROLES)}, or a role that the chat template names"
+            raise FieldError(f"{field}.role", f"got {message.role[:80]!r}; must be {allowed}")
+        if message.content and message.parts:
+            raise FieldError(f"{field}.content", "is set together with parts; a message takes one of them")
+        result: dict[str, Any] = {"role": message.role, "content": self._content(message, items, words, field)}
+        if message.tool_calls:
+            if "tool_calls" not in words:
+                raise self._unsupported(f"{field}.tool_calls", "tool calls")
+            calls = enumerate(message.tool_calls)
+            result["tool_calls"] = [_tool_call(call, f"{field}.tool_calls[{index}]") for index, call in calls]
+        return result | {name: value for name in ("tool_call_id", "name") if (value := getattr(message, name))}
+
+    def _content(self, message: pb.ChatMessage, items: list[MediaItem], words: set[str], field: str) -> Any:
+        remaining = iter(items)
+        parts = []
+        for index, part in enumerate(message.parts):
+            if part.WhichOneof("kind") is None:
+                raise FieldError(f"{field}.parts[{index}]", "is empty; must be text or media")
+            if part.HasField("text"):
+                parts.append({"type": "text", "text": part.text})
+            elif next(remaining).modality == pb.MODALITY_IMAGE:
+                parts.append({"type": "image"})
+            else:
+                # Templates from before video was added would drop the part.
+                parts.append({"type": "video"} if "video" in words else {"type": "text", "text": "<video>"})
+        if self._takes_parts:
+            return parts or [{"type": "text", "text": message.content}]
+        return message.content or "".join(part["text"] for part in parts)
+
+
+def _tool(text: str, field: str) -> dict[str, Any]:
+    tool = parse_json_object(text, field)
+    function = tool.get("function", tool)
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise FieldError(field, f"got {text[:80]!r}; must be a function definition with a name")
+    return tool if "function" in tool else {"type": "function", "function": tool}
+
+
+def _tool_call(call: pb.ToolCall, field: str) -> dict[str, Any]:
+    if not call.name:
+        raise FieldError(f"{field}.name", "is empty; must name the function that was called")
+    function = {"name": call.name, "arguments": parse_json_object(call.arguments, f"{field}.arguments")}
+    return {"type": "function", "function": function} | ({"id": call.id} if call.id else {})
