@@ -4,7 +4,7 @@ from datetime import timedelta
 from typing import Any
 
 import numpy as np
-from num2words import num2words
+from num2words import num2words  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from PIL import Image
 

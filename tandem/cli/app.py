@@ -2,7 +2,7 @@
 
 from typer import Typer
 
-from tandem.cli import services
+from tandem.cli import calls, services
 from tandem.cli.flags import with_flags
 
 app = Typer(
@@ -13,5 +13,5 @@ app = Typer(
     rich_markup_mode=None,
 )
 app.command()(with_flags(services.serve, without={"engine"}))
-for command in (services.engine, services.preprocess):
+for command in (services.engine, services.preprocess, calls.generate, calls.chat, calls.info):
     app.command()(with_flags(command))

@@ -1,0 +1,200 @@
+"""What calls return."""
+
+from dataclasses import dataclass, field, fields, replace
+from enum import StrEnum
+from typing import Any, TypeVar
+
+from tandem.v1 import inputs_pb2
+from tandem.v1 import outputs_pb2 as pb
+from tandem.v1.generation_pb2 import GetModelInfoResponse
+from tandem_client.config import config_as_keywords
+
+
+class FinishReason(StrEnum):
+    EOS = "eos"
+    LENGTH = "length"
+    STOP_STRING = "stop_string"
+    TIME = "time"
+    CRITERION = "criterion"
+    CAPACITY = "capacity"
+
+
+class DecodingMode(StrEnum):
+    GREEDY = "greedy"
+    SAMPLE = "sample"
+    BEAM_SEARCH = "beam_search"
+    BEAM_SAMPLE = "beam_sample"
+    ASSISTED = "assisted"
+    CUSTOM = "custom"
+
+
+@dataclass(slots=True)
+class Logprob:
+    id: int
+    logprob: float
+    # Bytes, because a token can hold part of a character.
+    piece: bytes
+    # The likeliest tokens at this place.
+    top: list["Logprob"] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Segment:
+    start_seconds: float
+    end_seconds: float
+    text: str
+
+
+@dataclass(slots=True)
+class Output:
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    # None while the output is still growing.
+    finish_reason: FinishReason | None = None
+    score: float | None = None
+    logprobs: list[Logprob] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    language: str | None = None
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    truncated_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Timings:
+    preprocess_seconds: float = 0.0
+    queue_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+
+@dataclass(slots=True)
+class Result:
+    """An answer or, in a stream, what is new. The last chunk alone has usage, timings, mode and config."""
+
+    request_id: str = ""
+    outputs: list[Output] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)
+    timings: Timings = field(default_factory=Timings)
+    mode: DecodingMode | None = None
+    # The options in force, as keywords.
+    config: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def first(self) -> Output:
+        """Output 0, whose fields the properties below give. Empty if a chunk has nothing for it."""
+        return next((output for output in self.outputs if output.index == 0), None) or Output(0)
+
+    @property
+    def text(self) -> str:
+        return self.first.text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.first.token_ids
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.first.finish_reason
+
+    @property
+    def logprobs(self) -> list[Logprob]:
+        return self.first.logprobs
+
+    @property
+    def segments(self) -> list[Segment]:
+        return self.first.segments
+
+
+@dataclass(slots=True)
+class ModelInfo:
+    model: str
+    revision: str
+    is_encoder_decoder: bool
+    context_length: int
+    vocab_size: int
+    hidden_size: int
+    bos_token_id: int | None
+    modalities: list[str]
+    defaults: dict[str, Any]
+    runtime: dict[str, str]
+    plugins: list[str]
+    fingerprint: str
+    deterministic: bool
+
+
+_FINISH_REASONS = {pb.FinishReason.Value(f"FINISH_REASON_{reason.name}"): reason for reason in FinishReason}
+_MODES = {pb.DecodingMode.Value(f"DECODING_MODE_{mode.name}"): mode for mode in DecodingMode}
+_MODALITIES = {code: name.removeprefix("MODALITY_").lower() for name, code in inputs_pb2.Modality.items()}
+_Record = TypeVar("_Record", Segment, Usage, Timings)
+
+
+def read_result(response: pb.GenerateResponse) -> Result:
+    result = Result(response.request_id, [_output(output) for output in response.outputs])
+    result.prompt_logprobs = [_logprob(entry) for entry in response.prompt_logprobs]
+    if response.HasField("timings"):
+        result.usage, result.timings = _record(Usage, response.usage), _record(Timings, response.timings)
+        result.mode, result.config = _MODES.get(response.mode), config_as_keywords(response.config)
+    return result
+
+
+def read_info(info: GetModelInfoResponse) -> ModelInfo:
+    values = {each.name: getattr(info, each.name) for each in fields(ModelInfo)}
+    values |= {
+        "bos_token_id": info.bos_token_id if info.HasField("bos_token_id") else None,
+        "modalities": [_MODALITIES.get(code, str(code)) for code in info.modalities],
+        "defaults": config_as_keywords(info.defaults),
+        "runtime": dict(sorted(info.runtime.items())),
+        "plugins": list(info.plugins),
+    }
+    return ModelInfo(**values)
+
+
+def join_chunks(chunks: list[Result]) -> Result:
+    """The answer that a unary call would have given."""
+    outputs: dict[int, Output] = {}
+    for new in (output for chunk in chunks for output in chunk.outputs):
+        whole = outputs.setdefault(new.index, Output(new.index))
+        whole.text += new.text
+        whole.token_ids += new.token_ids
+        whole.logprobs += new.logprobs
+        whole.segments += new.segments
+        whole.finish_reason = new.finish_reason or whole.finish_reason
+        whole.score = whole.score if new.score is None else new.score
+        whole.language = new.language or whole.language
+    return replace(
+        chunks[-1] if chunks else Result(),
+        outputs=[outputs[index] for index in sorted(outputs)],
+        prompt_logprobs=[entry for chunk in chunks for entry in chunk.prompt_logprobs],
+    )
+
+
+def _output(output: pb.Output) -> Output:
+    return Output(
+        index=output.index,
+        text=output.text,
+        token_ids=list(output.token_ids),
+        finish_reason=_FINISH_REASONS.get(output.finish_reason),
+        score=output.score if output.HasField("score") else None,
+        logprobs=[_logprob(entry) for entry in output.logprobs],
+        segments=[_record(Segment, segment) for segment in output.segments],
+        language=output.language or None,
+    )
+
+
+def _logprob(entry: pb.TokenLogprobs) -> Logprob:
+    top = [Logprob(other.id, other.logprob, other.piece) for other in entry.top]
+    return Logprob(entry.token.id, entry.token.logprob, entry.token.piece, top)
+
+
+def _record(kind: type[_Record], message: Any) -> _Record:
+    return kind(*(getattr(message, each.name) for each in fields(kind)))
