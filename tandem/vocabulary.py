@@ -28,7 +28,10 @@ class Vocabulary:
 
 
 def load_vocabulary(checkpoint: Checkpoint, tokenizer: Any) -> Vocabulary:
-    ids: dict[str, int] = tokenizer.get_vocab()
+    # Some Marian models write with another vocabulary than they read with.
+    ids: dict[str, int] = (
+        tokenizer.get_tgt_vocab() if getattr(tokenizer, "separate_vocabs", False) else tokenizer.get_vocab()
+    )
     added = tokenizer.added_tokens_decoder
     steps = _decoder_steps(tokenizer)
     if "ByteLevel" in steps:
@@ -72,14 +75,15 @@ def _byte_level_pieces(ids: dict[str, int]) -> dict[int, bytes]:
 
 
 def _decoded_pieces(tokenizer: Any, ids: dict[str, int], *, byte_fallback: bool) -> tuple[dict[int, bytes], bool]:
-    """Asks the tokenizer what each token adds after another, which holds for any kind of decoder."""
+    """Asks the tokenizer what each token adds between two others, which holds for any kind of decoder."""
     decode = tokenizer.convert_tokens_to_string
     anchor = min((token for token in ids if token.isascii() and token.isalpha()), key=ids.__getitem__)
-    skip = len(decode([anchor]))
+    before = len(decode([anchor]))
+    after = len(decode([anchor, anchor])) - before
     pieces = {}
     for token, index in ids.items():
         byte = _BYTE_TOKEN.fullmatch(token) if byte_fallback else None
-        pieces[index] = bytes.fromhex(byte[1]) if byte else decode([anchor, token])[skip:].encode()
+        pieces[index] = bytes.fromhex(byte[1]) if byte else decode([anchor, token, anchor])[before:-after].encode()
     spaced = (token for token, index in ids.items() if pieces[index][:1] == b" " and pieces[index][1:].isalpha())
     word = next(spaced, None)
     return pieces, word is not None and not decode([word]).startswith(" ")

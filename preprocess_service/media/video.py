@@ -131,7 +131,7 @@ def _picture_stream(container: InputContainer, field: str) -> av.VideoStream:
         # A song's cover is a video stream too.
         if stream.codec_context is not None and not stream.disposition & av.stream.Disposition.attached_pic:
             return stream
-    raise FieldError(field, f"has no pictures that can be decoded; must be {_EXPECTED}")
+    raise FieldError(field, f"has no pictures, or is truncated; must be {_EXPECTED}")
 
 
 def _as_shown(frame: av.VideoFrame) -> Image.Image:

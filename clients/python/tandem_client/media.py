@@ -14,6 +14,7 @@ from tandem.tensors import encode_tensor
 from tandem.v1 import inputs_pb2 as pb
 from tandem_client.values import is_array, to_int, to_numpy, to_str, wrong_type
 
+_ORIENTATION = 0x0112
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 
@@ -51,15 +52,7 @@ class Image(Media):
 
     def _take_decoded(self, source: Any) -> None:
         if _is_pil(source):
-            # As a file, it keeps its orientation, transparency and depth for the server to deal with.
-            file = io.BytesIO()
-            if source.mode in _PNG_MODES:
-                source.save(file, "PNG", compress_level=1, exif=source.getexif().tobytes())
-            elif source.mode.startswith(("I", "F", "CMYK")):
-                source.save(file, "TIFF", exif=source.getexif().tobytes(), compression="raw")
-            else:
-                source.convert("RGBA").save(file, "PNG", compress_level=1, exif=source.getexif().tobytes())
-            self.message.data = file.getvalue()
+            self.message.data = _as_file(source)
         elif is_array(source):
             self.message.tensor.CopyFrom(encode_tensor(_pixels(source)))
         else:
@@ -152,6 +145,21 @@ def _as_list(kind: type[Media], value: Any) -> list[Any]:
 
 def _is_pil(value: object) -> bool:
     return hasattr(value, "getbands") and hasattr(value, "save")
+
+
+def _as_file(image: Any) -> bytes:
+    """As a file, it keeps its orientation, transparency and depth for the server to deal with."""
+    # Loading a TIFF turns it upright, so its orientation must be read afterwards.
+    image.load()
+    file, exif = io.BytesIO(), image.getexif()
+    turn = type(exif)()
+    turn[_ORIENTATION] = exif.get(_ORIENTATION, 1)
+    if image.mode not in _PNG_MODES and image.mode.startswith(("I", "F", "CMYK")):
+        image.save(file, "TIFF", exif=turn.tobytes(), compression="raw")
+    else:
+        savable = image if image.mode in _PNG_MODES else image.convert("RGBA")
+        savable.save(file, "PNG", exif=turn.tobytes(), compress_level=1)
+    return file.getvalue()
 
 
 def _read(source: str | os.PathLike[str]) -> bytes:

@@ -44,6 +44,9 @@ def read_prompt(value: Any, keywords: Mapping[str, Any]) -> pb.Prompt:
     given = _by_name(keywords)
     if isinstance(value, Mapping):
         own = _by_name(value)
+        # Beside ids, vLLM's prompt is the text that they came from.
+        if "input_ids" in own and isinstance(own.get("prompt"), str):
+            own["text"] = own.pop("prompt")
         # A prompt's own settings win over those of its call, which may be for a whole batch.
         if twice := own.keys() & given.keys() & set(_SOURCES):
             raise ValueError(f"{min(twice)} is given twice")
@@ -54,6 +57,9 @@ def read_prompt(value: Any, keywords: Mapping[str, Any]) -> pb.Prompt:
         given["prompt"] = value
 
     media = _take_media(given)
+    # vLLM's users give a speech model an empty text beside its audio.
+    if media and isinstance(given.get("prompt"), str) and not given["prompt"]:
+        del given["prompt"]
     settings = {key: given.pop(key) for key in _SETTINGS if key in given}
     decoder = given.pop("decoder_prompt", None)
     prompt = pb.Prompt()
@@ -114,8 +120,6 @@ def _take_source(given: dict[str, Any]) -> pb.Prompt:
     def take(*keys: str) -> dict[str, Any]:
         return {key: given.pop(key) for key in keys if key in given}
 
-    # Beside ids, vLLM's prompt is the text that they came from.
-    text = given.pop("prompt") if "input_ids" in given and isinstance(given.get("prompt"), str) else ""
     sources = take(*_SOURCES)
     if len(sources) > 1:
         raise ValueError(f"A prompt takes one of {' and '.join(sources)}")
@@ -136,7 +140,7 @@ def _take_source(given: dict[str, Any]) -> pb.Prompt:
         return read_prompt(value, {})
     if key == "prompt" and (isinstance(value, str | Prompt | Media) or given.keys().isdisjoint(_COLUMNS)):
         return simple_prompt(value, "The prompt").message
-    return TokensPrompt(value, text=text, **take(*_COLUMNS)).message
+    return TokensPrompt(value, **take("text", *_COLUMNS)).message
 
 
 def _take_media(given: dict[str, Any]) -> list[Media]:

@@ -9,7 +9,18 @@ from tandem.tensors import encode_tensor
 from tandem.v1 import inputs_pb2 as pb
 from tandem_client.media import Media, media_list
 from tandem_client.messages import to_message
-from tandem_client.values import Array, is_array, to_bool, to_ids, to_json, to_list, to_numpy, to_str, wrong_type
+from tandem_client.values import (
+    Array,
+    is_array,
+    is_list,
+    to_bool,
+    to_ids,
+    to_json,
+    to_list,
+    to_numpy,
+    to_str,
+    wrong_type,
+)
 
 Ids: TypeAlias = Sequence[int] | Array
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
@@ -128,7 +139,7 @@ def simple_prompt(value: Any, name: str) -> Prompt:
         return MediaPrompt(value)
     if isinstance(value, list | tuple) and value and isinstance(value[0], str):
         raise TypeError(f"{name} is a list of strings; one request takes one prompt, and generate_batch several")
-    if isinstance(value, list | tuple | range) or is_array(value):
+    if is_list(value) or is_array(value):
         return TokensPrompt(value)
     raise wrong_type(name, value, "a string, a list of token ids or a prompt object")
 

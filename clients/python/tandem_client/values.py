@@ -1,7 +1,7 @@
 """Checks and converts plain values. Arrays of numpy and torch are recognised without importing torch."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, Protocol
 
@@ -22,6 +22,10 @@ class Array(Protocol):
 
 def is_array(value: object) -> bool:
     return hasattr(value, "shape") and hasattr(value, "tolist")
+
+
+def is_list(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | memoryview)
 
 
 def is_int(value: object) -> bool:
@@ -72,7 +76,7 @@ def to_str(value: Any, name: str) -> str:
 
 def to_list(value: Any, name: str, allowed: str) -> list[Any]:
     value = value.tolist() if is_array(value) else value
-    if not isinstance(value, list | tuple | range):
+    if not is_list(value):
         raise wrong_type(name, value, allowed)
     return list(value)
 
@@ -80,7 +84,7 @@ def to_list(value: Any, name: str, allowed: str) -> list[Any]:
 def to_ids(value: Any, name: str) -> list[int]:
     """Also takes a batch of one, as a tokenizer returns it."""
     values = to_list(value, name, "a list of integers")
-    if values and (isinstance(values[0], list | tuple) or getattr(values[0], "ndim", 0) > 0):
+    if values and (is_list(values[0]) or getattr(values[0], "ndim", 0) > 0):
         if len(values) > 1:
             raise ValueError(f"{name} has {len(values)} rows; one request takes one, and generate_batch several")
         values = to_list(values[0], name, "a list of integers")

@@ -1,0 +1,1 @@
+from tests.preprocess.fixtures import *  # noqa: F403
