@@ -1,0 +1,1 @@
+"""Vectorised, threaded C++ kernels, built for this processor on first use."""

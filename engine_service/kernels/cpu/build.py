@@ -1,0 +1,87 @@
+"""Compiles the C++ kernels for this processor, and keeps the result on disk."""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+logger = logging.getLogger(__name__)
+
+_SOURCES = Path(__file__).parent / "native"
+_FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=off"]
+# Each entry: an instruction set's name, the processor features that it needs, and its compiler flags. Best first.
+_AVX2 = "avx2 fma f16c"
+_AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
+INSTRUCTION_SETS = {
+    name: (set(features.split()), [f"-m{feature.replace('_', '')}" for feature in features.split()])
+    for name, features in {
+        "avx512-bf16": f"{_AVX512} avx512_vnni avx512_bf16",
+        "avx512-vnni": f"{_AVX512} avx512_vnni",
+        "avx512": _AVX512,
+        "avx2-vnni": f"{_AVX2} avx_vnni",
+        "avx2": _AVX2,
+    }.items()
+} | {"neon-dot": ({"asimd", "asimddp"}, ["-march=armv8.2-a+dotprod"]), "neon": ({"asimd"}, [])}
+
+
+class BuildError(Exception):
+    pass
+
+
+def supported_instruction_sets() -> list[str]:
+    """Best first."""
+    if platform.system() == "Darwin":
+        features = {"asimd", "asimddp"} if platform.machine() == "arm64" else set(_AVX2.split())
+    else:
+        info = Path("/proc/cpuinfo")
+        lines = info.read_text().splitlines() if info.exists() else []
+        features = set(next((line for line in lines if line.startswith(("flags", "Features"))), "").split())
+    return [name for name, (needed, _) in INSTRUCTION_SETS.items() if needed <= features]
+
+
+@functools.cache
+def load_library(instruction_set: str) -> ctypes.CDLL:
+    flags = [*_FLAGS, *INSTRUCTION_SETS[instruction_set][1]]
+    digest = hashlib.sha256(repr((flags, platform.system(), platform.libc_ver())).encode())
+    for source in sorted(_SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    name = f"{instruction_set}-{digest.hexdigest()[:16]}.so"
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tandem"
+    try:
+        return _load_or_compile(folder / name, flags)
+    except OSError as error:
+        logger.warning("Cannot keep the CPU kernels in %s (%s), so every start compiles them", folder, error)
+        with tempfile.TemporaryDirectory() as scratch:
+            return _load_or_compile(Path(scratch) / name, flags)
+
+
+def _load_or_compile(path: Path, flags: list[str]) -> ctypes.CDLL:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Renamed into place, so that an engine starting beside this one never loads half a file.
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            _compile(Path(scratch) / path.name, flags)
+            (Path(scratch) / path.name).replace(path)
+    library = ctypes.CDLL(str(path))
+    library.tandem_run.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_int]
+    library.tandem_run.restype = library.tandem_set_threads.restype = None
+    return library
+
+
+def _compile(output: Path, flags: list[str]) -> None:
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    logger.info("Compiling the CPU kernels (once for each kind of processor)")
+    try:
+        command = [*compiler, *flags, str(_SOURCES / "library.cpp"), "-o", str(output)]
+        subprocess.run(command, check=True, capture_output=True, text=True)
+    except FileNotFoundError as error:
+        raise BuildError(f"there is no C++ compiler named {compiler[0]}; install g++ or set CXX") from error
+    except subprocess.CalledProcessError as error:
+        reason = next((line for line in error.stderr.splitlines() if "error" in line), error.stderr.strip())
+        raise BuildError(f"{compiler[0]} failed: {reason}") from error

@@ -1,0 +1,92 @@
+"""The CPU backend."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from engine_service.kernels.cpu import ops, panels
+from engine_service.kernels.cpu.build import load_library
+from engine_service.kernels.cpu.program import Call, Program
+from engine_service.kernels.interface import Activation, Attention, Kernels, Layers, Linear, Norm, Step
+from engine_service.kernels.paging import PagedRows, RowBuffers
+from engine_service.memory import HugePageArena
+
+
+class CpuKernels(Kernels):
+    device = torch.device("cpu")
+    dtype = torch.float32
+    batch_invariant = True
+    compiles_to = "native program"
+
+    def __init__(self, instruction_set: str, threads: int, layout: panels.Layout | None = None) -> None:
+        """With no `layout`, weights keep the type that they are stored in."""
+        self.name, self.threads = instruction_set, threads
+        self._layout = layout
+        self.packs_as_embedding = layout is None
+        self._library = load_library(instruction_set)
+        self._library.tandem_set_threads(threads)
+        self._lanes: int = self._library.tandem_lanes()
+        self._arena = HugePageArena()
+        self._trace: list[Call] | None = None
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+    ) -> Linear:
+        layout = panels.as_stored(weight.dtype) if self._layout is None else self._layout
+        outputs, inputs = weight.shape
+        packed = panels.pack_panels(weight, layout, self._lanes, gated, self._arena)
+        bias = None if bias is None else panels.split_columns(bias.float(), self._lanes, gated).flatten().clone()
+        return Linear(packed, bias, inputs, outputs // 2 if gated else outputs, activation, gated, layout)
+
+    def pack_embedding(self, weight: Tensor) -> Linear:
+        layout = panels.as_stored(weight.dtype)
+        packed = panels.pack_panels(weight, layout, self._lanes, False, self._arena)
+        return Linear(packed, None, weight.shape[1], weight.shape[0], Activation.NONE, False, layout)
+
+    def embed(self, table: Linear, ids: Tensor) -> Tensor:
+        return panels.read_rows(table, ids, self._lanes)
+
+    def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        _check_width(x, layer.in_features)
+        extra = {} if residual is None else {"residual": _check_width(residual, layer.out_features)}
+        return self._call(ops.linear_op(layer, norm), x, layer.out_features, **extra)
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._call(ops.normalize_op(norm), _check_width(x, len(norm.weight)), x.shape[1])
+
+    def paged_attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
+        stored_heads = 0 if attention.reads_source else 2 * attention.kv_heads
+        _check_width(qkv, (attention.heads + stored_heads) * attention.head_dim)
+        return self._call(ops.attention_op(attention, rows), qkv, attention.heads * attention.head_dim)
+
+    def store_kv(self, kv: Tensor, layer: int, rows: PagedRows) -> None:
+        self.paged_attention(kv, Attention(layer, 0, rows.layout.kv_heads, rows.layout.head_dim, scale=1.0), rows)
+
+    def compile(self, layers: Layers, buffers: RowBuffers, width: int) -> Step:
+        source = torch.empty(1, width, device="meta")
+        calls = self._trace = []
+        try:
+            result = layers(source, buffers.rows(buffers.max_rows))
+        finally:
+            self._trace = None
+        return Program(self._library, calls, source, result, buffers.max_rows)
+
+    def _call(self, op: ctypes.Structure, x: Tensor, width: int, **others: Tensor) -> Tensor:
+        output = x.new_empty(x.shape[0], width)
+        activations = {"input": x.contiguous(), **{name: value.contiguous() for name, value in others.items()}}
+        activations["output"] = output
+        if self._trace is not None:
+            self._trace.append(Call(op, activations))
+            return output
+        for name, value in activations.items():
+            setattr(op, name, value.data_ptr())
+        self._library.tandem_run(ctypes.byref(ctypes.c_void_p(ctypes.addressof(op))), 1, x.shape[0])
+        return output
+
+
+def _check_width(x: Tensor, width: int) -> Tensor:
+    """Native code would read past a tensor of another shape."""
+    if x.shape[1:] != (width,) or x.dtype != torch.float32:
+        raise ValueError(f"expected float32 rows of {width}, got {x.dtype} {tuple(x.shape)}")
+    return x

@@ -1,0 +1,35 @@
+// The entry points. A program is a list of operators, run in one call that never touches Python.
+#include "attention.h"
+#include "linear.h"
+
+namespace {
+// Operators share their scratch memory and the workers, so programs take turns.
+std::mutex turn;
+// Never destroyed at exit, when a daemon thread may still be in a program.
+Workers* workers = nullptr;
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+int tandem_lanes() { return LANES; }
+
+void tandem_set_threads(int count) {
+  std::lock_guard lock(turn);
+  if (workers && workers->count() == count) return;
+  delete workers;
+  workers = new Workers(count);
+}
+
+void tandem_run(const void* const* ops, int count, int rows) {
+  std::lock_guard lock(turn);
+  for (int i = 0; i < count && rows > 0; i++) {
+    switch (*static_cast<const Kind*>(ops[i])) {
+      case LINEAR: linear(*static_cast<const LinearOp*>(ops[i]), rows, *workers); break;
+      case NORMALIZE: normalize(*static_cast<const NormalizeOp*>(ops[i]), rows, *workers); break;
+      case ATTENTION: attention(*static_cast<const AttentionOp*>(ops[i]), rows, *workers); break;
+    }
+  }
+}
+}
+#pragma GCC visibility pop

@@ -1,0 +1,101 @@
+// residual + activation(norm(x) @ weight.T + bias)
+#pragma once
+
+#include "ops.h"
+#include "products.h"
+#include "rowwise.h"
+#include "workers.h"
+
+// How far ahead to fetch when each weight is used once.
+constexpr int64_t STREAM_LOOKAHEAD_BYTES = 4096;
+// The packed inputs that one pass over the weights should keep in a core's own cache.
+constexpr int64_t BAND_BYTES = 512 * 1024;
+
+inline void finish_rows(const LinearOp& op, const Floats (*sums)[2], int64_t first_row, int rows, int panel) {
+  Floats bias[2] = {};
+  if (op.bias) std::memcpy(bias, op.bias + panel * 2 * LANES, sizeof bias);
+  int vectors = op.gated ? 1 : 2;
+  for (int half = 0; half < vectors; half++) {
+    int64_t column = (panel * vectors + half) * LANES, count = op.outputs - column;
+    for (int r = 0; r < rows && count > 0; r++) {
+      int64_t at = (first_row + r) * op.outputs + column;
+      Floats y = activate(sums[r][half] + bias[half], op.activation);
+      if (op.gated) y *= sums[r][1] + bias[1];
+      if (op.residual) y += load_first(op.residual + at, count);
+      store_first(op.output + at, y, count);
+    }
+  }
+}
+
+template <class Product, int R>
+__attribute__((noinline)) void multiply_tile(const typename Product::Chunk* x, int chunks, const char* weights,
+                                             Lookahead ahead, Floats (*result)[2]) {
+  Floats sums[R][2];
+  UNROLL for (int r = 0; r < R; r++) sums[r][0] = sums[r][1] = Floats{};
+  for (int chunk = 0; chunk < chunks; chunk++, x += R) Product::template accumulate<R>(x, weights, ahead, sums);
+  UNROLL for (int r = 0; r < R; r++) result[r][0] = sums[r][0], result[r][1] = sums[r][1];
+}
+
+template <class Product>
+void pack_tile(const LinearOp& op, int64_t first_row, int rows, typename Product::Chunk* packed) {
+  static thread_local Scratch scratch;
+  int chunks = ceil_div(op.inputs, CHUNK);
+  float* line = scratch.reserve<float>(chunks * CHUNK);
+  std::fill(line + op.inputs, line + chunks * CHUNK, 0.0f);
+  for (int r = 0; r < rows; r++) {
+    const float* x = op.input + (first_row + r) * op.inputs;
+    if (op.norm.weight) {
+      normalize_row(x, line, op.inputs, op.norm);
+      x = line;
+    } else if (op.inputs % CHUNK) {
+      x = static_cast<float*>(std::memcpy(line, x, op.inputs * sizeof(float)));
+    }
+    for (int chunk = 0; chunk < chunks; chunk++) Product::pack(x + chunk * CHUNK, packed[chunk * rows + r]);
+  }
+}
+
+template <class Product>
+void linear_with(const LinearOp& op, int rows, Workers& workers) {
+  using Chunk = typename Product::Chunk;
+  static Scratch scratch;
+  int64_t chunks = ceil_div(op.inputs, CHUNK);
+  Chunk* packed = scratch.reserve<Chunk>(rows * chunks);
+
+  int tiles = ceil_div(rows, Product::ROWS);
+  auto tile_start = [&](int64_t tile) { return tile * rows / tiles; };
+  workers.run(tiles, [&](int tile) {
+    int64_t first = tile_start(tile);
+    pack_tile<Product>(op, first, tile_start(tile + 1) - first, packed + first * chunks);
+  });
+
+  int bands = ceil_div(tiles, std::max<int64_t>(4, BAND_BYTES / (Product::ROWS * chunks * sizeof(Chunk))));
+  workers.run(bands * op.panels, [&](int task) {
+    int band = task / op.panels, panel = task % op.panels;
+    int first_tile = band * tiles / bands, band_tiles = (band + 1) * tiles / bands - first_tile;
+    const char* weights = op.weight + panel * op.panel_bytes;
+    for (int i = 0; i < band_tiles; i++) {
+      // Several tiles reuse a panel from the cache, and each fetches its share of the next one.
+      Lookahead ahead{weights + op.panel_bytes + i * op.panel_bytes / band_tiles, ceil_div(sizeof(Floats), band_tiles)};
+      if (band_tiles == 1) ahead.next = weights + STREAM_LOOKAHEAD_BYTES;
+      int64_t first = tile_start(first_tile + i), count = tile_start(first_tile + i + 1) - first;
+      Floats sums[Product::ROWS][2];
+      with_constant<Product::ROWS>(count, [&](auto R) {
+        multiply_tile<Product, R>(packed + first * chunks, chunks, weights, ahead, sums);
+      });
+      finish_rows(op, sums, first, count, panel);
+    }
+  });
+}
+
+inline void linear(const LinearOp& op, int rows, Workers& workers) {
+  switch (op.layout) {
+    case FLOAT32: return linear_with<FloatProduct<Float32Weights>>(op, rows, workers);
+    case FLOAT16: return linear_with<FloatProduct<Float16Weights>>(op, rows, workers);
+    case BFLOAT16: return linear_with<FloatProduct<Bfloat16Weights>>(op, rows, workers);
+    case INT8: return linear_with<Int8Product>(op, rows, workers);
+#if defined(__AVX512BF16__)
+    case BFLOAT16_DOT: return linear_with<Bfloat16Product>(op, rows, workers);
+#endif
+    default: std::abort();
+  }
+}

@@ -1,0 +1,108 @@
+"""The arguments of the native operators: the structures of native/ops.h, field for field."""
+
+from ctypes import Structure, c_double, c_int64, c_void_p
+from typing import Any
+
+from torch import Tensor
+
+from engine_service.kernels.interface import Attention, Linear, Norm
+from engine_service.kernels.paging import PagedRows
+
+_LINEAR, _NORMALIZE, _ATTENTION = range(3)
+
+
+def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+class _Norm(Structure):
+    _fields_ = _fields((c_void_p, "weight bias"), (c_double, "eps"), (c_int64, "centered"))
+
+
+def _norm(norm: Norm | None) -> _Norm:
+    return _Norm() if norm is None else _Norm(norm.weight.data_ptr(), _address(norm.bias), norm.eps, norm.centered)
+
+
+class _LinearOp(Structure):
+    _fields_ = _fields(
+        (c_int64, "kind"),
+        (c_void_p, "input output residual weight bias"),
+        (c_int64, "inputs outputs panels panel_bytes layout activation gated"),
+        (_Norm, "norm"),
+    )
+
+
+class _NormalizeOp(Structure):
+    _fields_ = _fields((c_int64, "kind"), (c_void_p, "input output"), (c_int64, "width"), (_Norm, "norm"))
+
+
+class _AttentionOp(Structure):
+    _fields_ = _fields(
+        (c_int64, "kind"),
+        (c_void_p, "input output layer_start"),
+        (c_int64, "block_bytes head_bytes quantized heads kv_heads head_dim padded_dim stores causal window"),
+        (c_double, "scale soft_cap"),
+        (c_void_p, "distance_bias"),
+        (c_int64, "reach"),
+        (c_void_p, "rotation"),
+        (_Norm, "query_norm key_norm"),
+        (c_void_p, "tables positions indexes table_starts lengths"),
+    )
+
+
+# The builders leave `input`, `output` and `residual` for whoever places the activations.
+
+
+def linear_op(layer: Linear, norm: Norm | None) -> Structure:
+    panels, panel_bytes = layer.weight.shape
+    return _LinearOp(
+        kind=_LINEAR,
+        weight=layer.weight.data_ptr(),
+        bias=_address(layer.bias),
+        inputs=layer.in_features,
+        outputs=layer.out_features,
+        panels=panels,
+        panel_bytes=panel_bytes,
+        layout=layer.layout,
+        activation=layer.activation,
+        gated=layer.gated,
+        norm=_norm(norm),
+    )
+
+
+def normalize_op(norm: Norm) -> Structure:
+    return _NormalizeOp(kind=_NORMALIZE, width=len(norm.weight), norm=_norm(norm))
+
+
+def attention_op(attention: Attention, rows: PagedRows) -> Structure:
+    layout, source = rows.layout, attention.reads_source
+    return _AttentionOp(
+        kind=_ATTENTION,
+        layer_start=rows.pool.data_ptr() + attention.layer * layout.kv_heads * layout.head_bytes,
+        block_bytes=layout.block_bytes,
+        head_bytes=layout.head_bytes,
+        quantized=layout.quantized,
+        heads=attention.heads,
+        kv_heads=attention.kv_heads,
+        head_dim=attention.head_dim,
+        padded_dim=layout.padded_dim,
+        stores=not source,
+        causal=attention.causal,
+        window=attention.window,
+        scale=attention.scale,
+        soft_cap=attention.soft_cap,
+        distance_bias=_address(attention.distance_bias),
+        reach=0 if attention.distance_bias is None else attention.distance_bias.shape[1] // 2,
+        rotation=_address(attention.rotation),
+        query_norm=_norm(attention.query_norm),
+        key_norm=_norm(attention.key_norm),
+        tables=rows.tables.data_ptr(),
+        positions=rows.positions.data_ptr(),
+        indexes=rows.indexes.data_ptr(),
+        table_starts=(rows.source_starts if source else rows.table_starts).data_ptr(),
+        lengths=(rows.source_lengths if source else rows.lengths).data_ptr(),
+    )

@@ -1,0 +1,161 @@
+"""Paged attention. A program takes a tile of rows and one KV head, with all the query heads that share it."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine_service.kernels.cuda.kv_store import TOKENS, layer_views, strides
+from engine_service.kernels.interface import Attention
+from engine_service.kernels.paging import PagedRows
+
+# Steps up to this size are mostly one row a sequence, which would leave a larger tile empty.
+SMALL_STEP_ROWS = 256
+# With few rows, each one's keys are split among programs, to occupy about this many.
+_TARGET_PROGRAMS = 256
+_MAX_SPLITS = 16
+# Stands for minus infinity, which would give NaN in a tile that sees no key.
+_HIDDEN = tl.constexpr(-1e30)
+
+
+@triton.jit
+def attention_kernel(
+    queries: tl.tensor,
+    out: tl.tensor,
+    log_totals: tl.tensor,
+    pool: tl.tensor,
+    scales: tl.tensor,
+    tables: tl.tensor,
+    indexes: tl.tensor,
+    table_starts: tl.tensor,
+    lengths: tl.tensor,
+    tile_starts: tl.tensor,
+    tile_counts: tl.tensor,
+    distance_bias: tl.tensor,
+    scale: tl.tensor,
+    BLOCK_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    REACH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    kv_head, tile, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    count = tl.load(tile_counts + tile)
+    if count == 0:
+        return
+    first_row = tl.load(tile_starts + tile)
+    first_index = tl.load(indexes + first_row)
+    table = tables + tl.load(table_starts + first_row)
+
+    m, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
+    head, index = kv_head * GROUP + m % GROUP, first_index + m // GROUP
+    query_number = (first_row + m // GROUP).to(tl.int64) * HEADS + head
+    inside = (m < count * GROUP)[:, None] & (d < DIM)[None, :]
+    q = tl.load(queries + query_number[:, None] * DIM + d[None, :], inside, 0.0)
+
+    begin = tl.maximum(first_index + 1 - WINDOW, 0) // BLOCK_N * BLOCK_N if WINDOW > 0 else 0
+    end = first_index + count if CAUSAL else tl.load(lengths + first_row)
+    if SPLITS > 1:
+        share = tl.cdiv(end - begin, SPLITS * BLOCK_N) * BLOCK_N
+        begin += split * share
+        end = tl.minimum(end, begin + share)
+
+    peak = tl.full((BLOCK_M,), _HIDDEN, tl.float32)
+    total = tl.zeros((BLOCK_M,), tl.float32)
+    mixed = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for first_key in range(begin, end, BLOCK_N):
+        key = first_key + tl.arange(0, BLOCK_N)
+        stored = key < end
+        head_start = tl.load(table + key // TOKENS, stored, 0).to(tl.int64) * BLOCK_STRIDE + kv_head * HEAD_STRIDE
+        at = pool + (head_start + key % TOKENS * PADDED_DIM)[:, None] + d[None, :]
+        readable = stored[:, None] & (d < DIM)[None, :]
+        keys = tl.load(at, readable, 0).to(q.dtype)
+        values = tl.load(at + TOKENS * PADDED_DIM, readable, 0).to(q.dtype)
+        scale_at = (head_start + 2 * TOKENS * PADDED_DIM) // 4 + key % TOKENS
+
+        scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * scale
+        if scales is not None:
+            scores *= tl.load(scales + scale_at, stored, 0.0)[None, :]
+        if SOFT_CAP > 0:
+            scores = (2.0 * tl.sigmoid(scores * (2.0 / SOFT_CAP)) - 1.0) * SOFT_CAP
+        distance = key[None, :] - index[:, None]
+        if distance_bias is not None:
+            nearest = tl.minimum(tl.maximum(distance, -REACH), REACH)
+            scores += tl.load(distance_bias + head[:, None] * (2 * REACH + 1) + REACH + nearest)
+        visible = stored[None, :] & (distance <= 0) if CAUSAL else stored[None, :]
+        if WINDOW > 0:
+            visible &= distance > -WINDOW
+
+        new_peak = tl.maximum(peak, tl.max(tl.where(visible, scores, _HIDDEN), 1))
+        weights = tl.where(visible, tl.exp(scores - new_peak[:, None]), 0.0)
+        shrink = tl.exp(peak - new_peak)
+        total = total * shrink + tl.sum(weights, 1)
+        if scales is not None:
+            weights *= tl.load(scales + scale_at + TOKENS, stored, 0.0)[None, :]
+        mixed = tl.dot(weights.to(q.dtype), values, mixed * shrink[:, None], input_precision="ieee")
+        peak = new_peak
+
+    total = tl.maximum(total, 1e-30)
+    part = query_number * SPLITS + split
+    tl.store(out + part[:, None] * DIM + d[None, :], mixed / total[:, None], inside)
+    if SPLITS > 1:
+        tl.store(log_totals + part, peak + tl.log(total), m < count * GROUP)
+
+
+@triton.jit
+def combine_kernel(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    DIM: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    query, d = tl.program_id(0), tl.arange(0, BLOCK_D)
+    part = query * SPLITS + tl.arange(0, SPLITS)
+    logs = tl.load(log_totals + part)
+    shares = tl.exp(logs - tl.max(logs))
+    values = tl.load(parts + part[:, None] * DIM + d[None, :], d[None, :] < DIM, 0.0)
+    tl.store(out + query * DIM + d, tl.sum(values * shares[:, None], 0) / tl.sum(shares), d < DIM)
+
+
+def tile_queries(group: int, rows: int) -> int:
+    return int(max(16 if rows <= SMALL_STEP_ROWS else 64, triton.next_power_of_2(group)))
+
+
+def attend(queries: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
+    count, heads, dim = len(queries), attention.heads, attention.head_dim
+    group, block_d = heads // attention.kv_heads, max(16, triton.next_power_of_2(dim))
+    splits = _split_count(count * attention.kv_heads)
+    out = torch.empty_like(queries)
+    parts = queries.new_empty(count * heads * splits * dim, dtype=torch.float32) if splits > 1 else out
+    log_totals = queries.new_empty(count * heads * splits, dtype=torch.float32) if splits > 1 else None
+    spans = (rows.source_starts, rows.source_lengths) if attention.reads_source else (rows.table_starts, rows.lengths)
+    reach = 0 if attention.distance_bias is None else attention.distance_bias.shape[1] // 2
+    # Wide heads would otherwise outgrow shared memory.
+    block_n = 64 if block_d * queries.element_size() <= 256 else 32
+    attention_kernel[(attention.kv_heads, count, splits)](
+        *(queries, parts, log_totals, *layer_views(attention.layer, rows), rows.tables, rows.indexes, *spans),
+        *(rows.tile_starts, rows.tile_counts, attention.distance_bias, attention.scale, *strides(rows)),
+        *(group, heads, dim, attention.causal, attention.window, attention.soft_cap, reach, splits),
+        *(tile_queries(group, count), block_n, block_d),
+        num_warps=4,
+        num_stages=3,
+    )
+    if splits > 1:
+        combine_kernel[(count * heads,)](parts, log_totals, out, dim, splits, block_d, num_warps=2)
+    return out
+
+
+def _split_count(programs: int) -> int:
+    # Few distinct values, as each is a kernel to compile.
+    return next((splits for splits in (_MAX_SPLITS, 4) if programs * splits <= _TARGET_PROGRAMS), 1)

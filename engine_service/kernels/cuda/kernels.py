@@ -1,0 +1,84 @@
+"""The CUDA backend: cuBLAS and Triton."""
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine_service.kernels.cuda import attention as paged
+from engine_service.kernels.cuda import kv_store, products, rowwise
+from engine_service.kernels.cuda.graphs import GraphedStep
+from engine_service.kernels.interface import Activation, Attention, Kernels, Layers, Linear, Norm, Step
+from engine_service.kernels.paging import KVLayout, PagedRows, RowBuffers
+
+
+class CudaKernels(Kernels):
+    name = "triton"
+    compiles_to = "cuda graphs"
+    row_cost = 0.004
+
+    def __init__(self, dtype: torch.dtype, *, int8: bool = False, device: str = "cuda") -> None:
+        """Triton's interpreter runs these kernels with "cpu" as the device."""
+        self.device, self.dtype, self._int8 = torch.device(device), dtype, int8
+        self.packs_as_embedding = not int8
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+    ) -> Linear:
+        layer = super().pack(weight, bias, activation, gated)
+        if not self._int8:
+            return layer
+        steps, scales = products.quantize(layer.weight, self.dtype)
+        return dataclasses.replace(layer, weight=steps, scales=scales)
+
+    def pack_embedding(self, weight: Tensor) -> Linear:
+        return super().pack(weight)
+
+    def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        if len(x) == 1:
+            return self._one_row(x, layer, norm, residual, self.dtype)
+        x = x.contiguous() if norm is None else self.normalize(x, norm)
+        if layer.scales is not None:
+            return rowwise.finish(products.int8_product(x, layer, self.dtype), layer, residual)
+        if residual is not None and layer.bias is None and layer.activation == Activation.NONE and not layer.gated:
+            return residual.addmm_(x, layer.weight.T)
+        return rowwise.finish(F.linear(x, layer.weight, layer.bias), layer, residual)
+
+    def logits(self, x: Tensor, head: Linear, norm: Norm | None = None) -> Tensor:
+        if len(x) == 1:
+            return self._one_row(x, head, norm, None, torch.float32)
+        x = x if norm is None else self.normalize(x, norm)
+        if head.scales is not None:
+            return products.int8_product(x, head, torch.float32)
+        if self.dtype == torch.float32:
+            return F.linear(x, head.weight, head.bias)
+        logits = torch.mm(x, head.weight.T, out_dtype=torch.float32)
+        return logits if head.bias is None else logits.add_(head.bias)
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        return rowwise.normalize(x.contiguous(), norm)
+
+    def paged_attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
+        qkv = qkv.contiguous()
+        queries = qkv if attention.reads_source else kv_store.prepare_and_store(qkv, attention, rows)
+        return paged.attend(queries, attention, rows)
+
+    def store_kv(self, kv: Tensor, layer: int, rows: PagedRows) -> None:
+        kv_store.prepare_and_store(kv, Attention(layer, 0, rows.layout.kv_heads, rows.layout.head_dim, 1.0), rows)
+
+    def compile(self, layers: Layers, buffers: RowBuffers, width: int) -> Step:
+        return GraphedStep(layers, buffers, width, self.dtype)
+
+    def tile_rows(self, layout: KVLayout, rows: int) -> int:
+        group = layout.heads // layout.kv_heads
+        return paged.tile_queries(group, rows) // group
+
+    def _one_row(
+        self, x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        if norm is not None and (norm.centered or norm.bias is not None):
+            x, norm = self.normalize(x, norm), None
+        return products.row_product(x.contiguous(), layer, norm, residual, dtype)

@@ -1,0 +1,139 @@
+"""The operators that every model is made of.
+
+Norms, activations, residual sums and rotations are arguments of `linear` and `paged_attention`, so a
+step is nothing but a list of operator calls, which a backend can record once and replay.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from engine_service.kernels.paging import KVLayout, PagedRows, RowBuffers
+
+# A model's layers: hidden rows in, hidden rows out.
+Layers = Callable[[Tensor, PagedRows], Tensor]
+# Runs the layers on the rows last loaded into its RowBuffers. The result lasts until the next call.
+Step = Callable[[Tensor], Tensor]
+
+
+class Activation(IntEnum):
+    NONE = 0
+    RELU = 1
+    SILU = 2
+    GELU = 3
+    GELU_TANH = 4
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm, or LayerNorm if `centered`. Its tensors are float32."""
+
+    weight: Tensor
+    eps: float
+    bias: Tensor | None = None
+    centered: bool = False
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A projection, laid out for one backend by `Kernels.pack`."""
+
+    weight: Tensor
+    bias: Tensor | None
+    in_features: int
+    out_features: int
+    activation: Activation
+    # The weight is a gate stacked on a value, and the result is activation(gate) * value.
+    gated: bool
+    # The backend's own name for the layout of `weight`.
+    layout: int = 0
+    # Of quantized weights, where the backend keeps them apart.
+    scales: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Attention:
+    layer: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    causal: bool = True
+    # A query sees only the latest `window` keys, its own included; zero for all of them.
+    window: int = 0
+    soft_cap: float = 0.0
+    # [heads, 2 * reach + 1], by key index minus query index, plus reach. The outer 16 entries of each
+    # side are equal, and stand for all that lie beyond.
+    distance_bias: Tensor | None = None
+    # [positions, head_dim]: the cosines of a position's angles, then their sines.
+    rotation: Tensor | None = None
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    # Cross-attention: the input is queries alone, and they read the rows' source tables.
+    reads_source: bool = False
+
+
+class Kernels(ABC):
+    name: str
+    device: torch.device
+    # Of activations.
+    dtype: torch.dtype
+    # Whether a row's result is bit-identical whatever rows are beside it.
+    batch_invariant: bool = False
+    # Whether `pack` and `pack_embedding` agree, so that a tied head needs no copy.
+    packs_as_embedding: bool = True
+    # What one more row adds to a step, as a share of a step with none. Drafts are as long as this makes worthwhile.
+    row_cost: float = 0.07
+    threads: int = 1
+    # What `compile` makes.
+    compiles_to: str = "eager"
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+    ) -> Linear:
+        """`weight` is [outputs, inputs], in the type that it is stored in."""
+        outputs, inputs = weight.shape
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        weight = weight.to(self.device, self.dtype, copy=True).contiguous()
+        return Linear(weight, bias, inputs, outputs // 2 if gated else outputs, activation, gated)
+
+    def pack_embedding(self, weight: Tensor) -> Linear:
+        """A table that `embed` reads, and that `linear` can use as a tied output projection."""
+        return self.pack(weight)
+
+    def embed(self, table: Linear, ids: Tensor) -> Tensor:
+        return table.weight.index_select(0, ids)
+
+    @abstractmethod
+    def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        """residual + activation(norm(x) @ weight.T + bias). It may overwrite `residual`."""
+
+    def logits(self, x: Tensor, head: Linear, norm: Norm | None = None) -> Tensor:
+        """As `linear`, but always float32."""
+        return self.linear(x, head, norm).float()
+
+    @abstractmethod
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    @abstractmethod
+    def paged_attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
+        """Stores each row's key and value, then attends over its table. `qkv` has the three side by side."""
+
+    @abstractmethod
+    def store_kv(self, kv: Tensor, layer: int, rows: PagedRows) -> None:
+        """Stores keys and values that only other sequences will attend to."""
+
+    def compile(self, layers: Layers, buffers: RowBuffers, width: int) -> Step:
+        return eager_step(layers, buffers)
+
+    def tile_rows(self, layout: KVLayout, rows: int) -> int:
+        """How many rows of a sequence the attention kernel wants in one of `PagedRows.tiles`; zero for no tiles."""
+        return 0
+
+
+def eager_step(layers: Layers, buffers: RowBuffers) -> Step:
+    return lambda hidden: layers(hidden, buffers.rows(len(hidden)))
