@@ -1,0 +1,1 @@
+"""Bookkeeping for the KV cache: blocks, sequences and prefixes. No tensors."""
