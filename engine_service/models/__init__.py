@@ -1,0 +1,1 @@
+"""Model families, written in the operators of `kernels.interface`."""

@@ -1,0 +1,28 @@
+"""Picks the family that serves a checkpoint."""
+
+from collections.abc import Callable
+
+from engine_service.kernels.interface import Kernels
+from engine_service.models import bart, generic, gpt2, llama, smolvlm, t5, whisper
+from engine_service.models.base import Model
+from engine_service.models.weights import Weights
+from tandem.checkpoint import Checkpoint
+from tandem.errors import StartupError
+
+_FAMILIES: dict[str, Callable[[Checkpoint, Weights], Model]] = {
+    **dict.fromkeys(llama.MODEL_TYPES, llama.load),
+    "gpt2": gpt2.load,
+    "t5": t5.load,
+    "bart": bart.load,
+    "marian": bart.load,
+    "whisper": whisper.load,
+    "idefics3": smolvlm.load,
+    "smolvlm": smolvlm.load,
+}
+
+
+def load_model(checkpoint: Checkpoint, kernels: Kernels) -> Model:
+    config = checkpoint.config
+    if getattr(config, "quantization_config", None):
+        raise StartupError(f"{checkpoint.name} cannot be served: it is stored quantized; serve the original weights")
+    return _FAMILIES.get(config.model_type, generic.load)(checkpoint, Weights(checkpoint, kernels))

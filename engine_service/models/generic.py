@@ -1,0 +1,215 @@
+"""Any other causal model of transformers whose only memory is attention: its own modules run, over the kernels."""
+
+import copy
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engine_service.kernels.interface import Attention, Kernels, Step, eager_step
+from engine_service.kernels.paging import PagedRows, RowBuffers
+from engine_service.models.adapters import KernelExperts, OpaqueCall, use_kernels
+from engine_service.models.base import Model, Stack
+from engine_service.models.weights import Weights
+from tandem.checkpoint import Checkpoint, first_line
+from tandem.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_PROBE_TOKENS = 14
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
+class _UnservableError(Exception):
+    pass
+
+
+def _paged(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+    """transformers' attention interface. Its tensors are [1, heads, rows, head_dim]."""
+    qkv = torch.cat([query[0], key[0], value[0]]).transpose(0, 1).flatten(1)
+    return module.paged_attention(qkv).view(1, query.shape[2], query.shape[1], query.shape[3]), None
+
+
+class _Given(nn.Module):
+    """Stands in for a model's body, so that its head can run alone, with whatever scaling or capping it has."""
+
+    def forward(self, inputs_embeds: Tensor, **_: Any) -> Any:
+        return _BodyOutput(inputs_embeds)
+
+    @property
+    def decoder(self) -> "_Given":
+        return self
+
+
+class _BodyOutput:
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, _: int) -> Tensor:
+        return self.last_hidden_state
+
+    def __getattr__(self, _: str) -> None:
+        return None
+
+
+class GenericDecoder(Stack):
+    def __init__(self, model: Any, kernels: Kernels, layers: dict[nn.Module, Attention], *, routes: bool) -> None:
+        self._kernels, self._routes = kernels, routes
+        self._body, self._embedding = model.base_model, model.get_input_embeddings()
+        self.width = self._embedding.embedding_dim
+        self._head = copy.copy(model)
+        self._head._modules = model._modules | {model.base_model_prefix: _Given()}
+        self._rows: PagedRows
+        for module, attention in layers.items():
+            module.paged_attention = self._attention_call(attention)  # type: ignore[assignment]
+
+    def embed(self, ids: Tensor) -> Tensor:
+        rows: Tensor = self._embedding(ids)
+        return rows
+
+    def forward(self, hidden: Tensor, rows: PagedRows) -> Tensor:
+        self._rows = rows
+        return self._run_body(hidden, rows.positions.long())
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._head(inputs_embeds=hidden[None]).logits[0]
+        return logits.float()
+
+    def compile(self, kernels: Kernels, buffers: RowBuffers) -> tuple[Step, str]:
+        """On failure the step runs eagerly, which changes nothing but its speed."""
+        try:
+            if kernels.device.type == "cpu":
+                return self._torch_compiled(buffers), "torch.compile"
+            # The host decides which experts run, and dynamic RoPE asks it about positions; no graph can hold that.
+            if not self._routes:
+                return super().compile(kernels, buffers)
+        except Exception as error:
+            logger.warning("This model's step cannot be compiled, so it runs eagerly: %s", first_line(error))
+        return eager_step(self.forward, buffers), "eager"
+
+    def _attention_call(self, attention: Attention) -> OpaqueCall:
+        def attend(qkv: Tensor) -> Tensor:
+            # A compiled step may have a row of padding.
+            count = len(self._rows.positions)
+            result = self._kernels.paged_attention(qkv[:count].to(self._kernels.dtype), attention, self._rows)
+            return result if count == len(qkv) else result.repeat(len(qkv), 1)
+
+        return OpaqueCall(attend, attention.heads * attention.head_dim)
+
+    def _run_body(self, hidden: Tensor, positions: Tensor) -> Tensor:
+        result: Tensor = self._body(inputs_embeds=hidden[None], position_ids=positions[None], use_cache=False)[0][0]
+        return result
+
+    def _torch_compiled(self, buffers: RowBuffers) -> Step:
+        logger.info("Compiling the step with torch.compile; later starts reuse the result")
+        body = torch.compile(self._run_body, fullgraph=True)
+
+        def step(hidden: Tensor) -> Tensor:
+            count = len(hidden)
+            self._rows = buffers.rows(count)
+            # One row would be a graph of its own to compile, so it goes in twice.
+            repeats = 2 if count == 1 else 1
+            inputs = hidden.repeat(repeats, 1), self._rows.positions.long().repeat(repeats)
+            for tensor in inputs:
+                torch._dynamo.mark_dynamic(tensor, 0)
+            return body(*inputs)[:count]
+
+        staging = buffers.staging()
+        staging["indexes"][0], staging["lengths"][0] = 0, 1
+        step(torch.zeros(1, self.width))
+        return step
+
+
+def load(checkpoint: Checkpoint, weights: Weights) -> Model:
+    try:
+        return _load(checkpoint, weights.kernels)
+    except (StartupError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        reason = error if isinstance(error, _UnservableError) else f"it does not run on flat rows ({first_line(error)})"
+        raise StartupError(f"{checkpoint.name} cannot be served: {reason}") from error
+
+
+def _load(checkpoint: Checkpoint, kernels: Kernels) -> Model:
+    from transformers import AttentionInterface
+
+    model = _read(checkpoint)
+    config = checkpoint.text_config
+    has_experts = False
+    for parent in list(model.modules()):
+        if isinstance(experts := getattr(parent, "experts", None), nn.Module):
+            has_experts = True
+            if KernelExperts.can_replace(experts) and "_apply_gate" not in _own_methods(experts):
+                parent.experts = KernelExperts(experts, config.hidden_act, kernels)
+    use_kernels(model, kernels, head=model.get_output_embeddings())
+
+    tokens = torch.randint(config.vocab_size, (1, _PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
+    expected = model(input_ids=tokens.to(kernels.device), use_cache=False).logits[0].float()
+    layers = _find_attention(model, tokens.to(kernels.device))
+    AttentionInterface.register("tandem", _paged)
+    model.config._attn_implementation = "tandem"
+    first = next(iter(layers.values()))
+    follows_length = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
+    decoder = GenericDecoder(model, kernels, layers, routes=has_experts or follows_length)
+    shape = len(layers), first.heads, first.kv_heads, first.head_dim
+    return Model(decoder, *shape, batch_invariant=False, probe=(tokens[0].tolist(), expected))
+
+
+def _own_methods(module: nn.Module) -> set[str]:
+    """Those written in the module's own file, not the defaults that transformers attaches."""
+    kind = type(module)
+    return {name for name, value in vars(kind).items() if getattr(value, "__module__", None) == kind.__module__}
+
+
+def _read(checkpoint: Checkpoint) -> Any:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    config = checkpoint.config
+    if getattr(config, "is_encoder_decoder", False):
+        raise _UnservableError(
+            f"the encoder-decoder families are T5, BART, Marian and Whisper, not {config.model_type}"
+        )
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or checkpoint.text_config is not config:
+        raise _UnservableError(f"{config.model_type} is not a causal language model of text alone")
+    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+        raise _UnservableError(f"it has {', '.join(sorted(others))} layers, and only attention layers can be paged")
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if getattr(kind, "_is_stateful", False) or not kind._supports_attention_backend:
+        raise _UnservableError(f"{config.model_type} does not keep all of its state behind the attention interface")
+    model, report = kind.from_pretrained(
+        checkpoint.folder, dtype="auto", attn_implementation="eager", use_safetensors=True, output_loading_info=True
+    )
+    if report["missing_keys"]:
+        raise _UnservableError(f"its weights lack {min(report['missing_keys'])}")
+    return model
+
+
+def _find_attention(model: Any, tokens: Tensor) -> dict[nn.Module, Attention]:
+    """Runs the model once, and notes what each layer asks of attention."""
+    from transformers import AttentionInterface
+
+    config, layers = model.config, dict[nn.Module, Attention]()
+
+    def note(
+        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **asked: Any
+    ) -> tuple[Tensor, None]:
+        if module in layers or not getattr(module, "is_causal", True) or asked.get("s_aux") is not None:
+            raise _UnservableError("its attention has sinks, looks ahead, or runs twice in a layer")
+        kinds = getattr(config, "layer_types", None)
+        slides = not kinds or kinds[len(layers)] == "sliding_attention"
+        window = asked.get("sliding_window", getattr(config, "sliding_window", None) if slides else None)
+        shape = query.shape[1], key.shape[1], query.shape[3]
+        first = next(iter(layers.values()), None)
+        if value.shape != key.shape or (first and shape != (first.heads, first.kv_heads, first.head_dim)):
+            raise _UnservableError("its attention heads are not all of one shape")
+        scale = asked.get("scaling") or query.shape[3] ** -0.5
+        layers[module] = Attention(len(layers), *shape, scale, window=window or 0, soft_cap=asked.get("softcap") or 0.0)
+        return query.transpose(1, 2).contiguous(), None
+
+    AttentionInterface.register("tandem_probe", note)
+    config._attn_implementation = "tandem_probe"
+    model(input_ids=tokens, use_cache=False)
+    if not layers:
+        raise _UnservableError("it never calls the attention interface")
+    return layers

@@ -1,0 +1,71 @@
+"""Picks the kernels for a device and a precision."""
+
+import logging
+import math
+import os
+from pathlib import Path
+
+import torch
+
+from engine_service.kernels.cpu.build import BuildError, supported_instruction_sets
+from engine_service.kernels.cpu.kernels import CpuKernels
+from engine_service.kernels.cpu.panels import Layout
+from engine_service.kernels.interface import Kernels
+from engine_service.kernels.reference import ReferenceKernels
+from tandem.errors import StartupError
+from tandem.settings.engine import Device, EngineSettings, Precision
+
+logger = logging.getLogger(__name__)
+
+
+def choose_kernels(settings: EngineSettings, stored: torch.dtype | None) -> tuple[Kernels, Precision]:
+    on_gpu = settings.device is not Device.CPU and torch.cuda.is_available()
+    if settings.device is Device.CUDA and not on_gpu:
+        raise StartupError(f"--device cuda needs a GPU, and torch {torch.__version__} finds none")
+    precision = settings.precision
+    if precision is Precision.AUTO:
+        precision = Precision.HALF if on_gpu else Precision.EXACT
+    # torch is left with small rows of scores. Its threads would spin against the kernels', and split its sums.
+    torch.set_num_threads(1)
+    if on_gpu:
+        return _cuda_kernels(precision, stored), precision
+    return _cpu_kernels(precision, settings.threads or available_cores()), precision
+
+
+def available_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """Physical cores that this process may use, within its container's quota."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    siblings = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus]
+    cores = len({path.read_text() if path.exists() else path for path in siblings})
+    quota, period = quota_file.read_text().split() if quota_file.exists() else ("max", "1")
+    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
+
+
+def _cuda_kernels(precision: Precision, stored: torch.dtype | None) -> Kernels:
+    from engine_service.kernels.cuda.kernels import CudaKernels
+
+    if precision is Precision.EXACT:
+        return CudaKernels(torch.float32)
+    use_bfloat16 = stored != torch.float16 and torch.cuda.is_bf16_supported(including_emulation=False)
+    return CudaKernels(torch.bfloat16 if use_bfloat16 else torch.float16, int8=precision is Precision.INT8)
+
+
+def _cpu_kernels(precision: Precision, threads: int) -> Kernels:
+    instruction_sets = supported_instruction_sets()
+    if precision is Precision.HALF and "avx512-bf16" not in instruction_sets:
+        raise StartupError(
+            "--precision half needs AVX-512 bfloat16 instructions, which this processor lacks; use exact or int8"
+        )
+    layout = {Precision.HALF: Layout.BFLOAT16_DOT, Precision.INT8: Layout.INT8}.get(precision)
+    reason = "this processor has neither AVX2 nor NEON"
+    # An older compiler may not know the newest instructions.
+    for instruction_set in instruction_sets[: 1 if precision is Precision.HALF else None]:
+        try:
+            return CpuKernels(instruction_set, threads, layout)
+        except BuildError as error:
+            reason = str(error)
+    if layout is not None:
+        raise StartupError(f"--precision {precision} needs the CPU kernels, but {reason}")
+    logger.warning("Running on plain torch, which is several times slower: %s", reason)
+    torch.set_num_threads(threads)
+    return ReferenceKernels()

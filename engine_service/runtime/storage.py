@@ -1,0 +1,125 @@
+"""The memory behind the blocks of the KV cache."""
+
+import os
+import tempfile
+from collections import OrderedDict
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from engine_service.cache.pool import Storage
+from engine_service.memory import Mapping
+
+
+class TensorStorage(Storage):
+    """All of the pool, taken at start."""
+
+    restored_blocks = 0
+
+    def __init__(self, blocks: int, block_bytes: int, device: torch.device) -> None:
+        size = blocks * block_bytes
+        memory = Mapping(size).bytes if device.type == "cpu" else torch.empty(size, dtype=torch.uint8, device=device)
+        self.blocks = memory.view(blocks, block_bytes).zero_()
+
+    def copy(self, source: int, target: int) -> None:
+        self.blocks[target] = self.blocks[source]
+
+    @property
+    def resident_bytes(self) -> int:
+        return self.blocks.nbytes
+
+
+class Reservation(Protocol):
+    """Addresses that stay fixed while the memory behind them comes and goes."""
+
+    bytes: Tensor
+
+    def commit(self, end: int) -> None: ...
+
+    def give_back(self) -> None: ...
+
+
+class DynamicStorage(TensorStorage):
+    """Takes memory as blocks are first used. The pool hands out the lowest blocks first, so use is a prefix."""
+
+    def __init__(self, blocks: int, block_bytes: int, device: torch.device) -> None:
+        self._memory: Reservation
+        if device.type == "cpu":
+            self._memory = Mapping(blocks * block_bytes)
+        else:
+            from engine_service.kernels.cuda.memory import DeviceMapping
+
+            self._memory = DeviceMapping(blocks * block_bytes)
+        self.blocks = self._memory.bytes.view(blocks, block_bytes)
+        self._used = 0
+
+    def prepare(self, block: int) -> None:
+        if block >= self._used:
+            self._used = block + 1
+            self._memory.commit(self.resident_bytes)
+
+    def give_back(self) -> None:
+        """Only when every block is free."""
+        self._memory.give_back()
+        self._used = 0
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._used * self.blocks.shape[1]
+
+
+class OffloadedStorage(TensorStorage):
+    """Keeps evicted blocks in a second tier, which drops its least recently used when full."""
+
+    def __init__(self, blocks: int, block_bytes: int, device: torch.device, tier_blocks: int) -> None:
+        super().__init__(blocks, block_bytes, device)
+        # One slot more than asked: making room for a block that returns may push another out first.
+        slots = tier_blocks + 1
+        self._tier = _FileTier(slots, block_bytes) if device.type == "cpu" else _PinnedTier(slots, block_bytes)
+        self._slot_of: OrderedDict[bytes, int] = OrderedDict()
+        self._free_slots = list(reversed(range(slots)))
+
+    def save(self, block: int, key: bytes) -> None:
+        if not self.holds(key):
+            slot = self._free_slots.pop() if self._free_slots else self._slot_of.popitem(last=False)[1]
+            self._tier.write(slot, self.blocks[block])
+            self._slot_of[key] = slot
+
+    def holds(self, key: bytes) -> bool:
+        if key not in self._slot_of:
+            return False
+        self._slot_of.move_to_end(key)
+        return True
+
+    def restore(self, key: bytes, block: int) -> None:
+        self._tier.read(self._slot_of[key], self.blocks[block])
+        self.restored_blocks += 1
+
+
+class _FileTier:
+    def __init__(self, slots: int, block_bytes: int) -> None:
+        # It has no name, so it is gone with the process, however that ends.
+        self._file = tempfile.TemporaryFile(prefix="tandem-", buffering=0)  # noqa: SIM115
+        if hasattr(os, "posix_fallocate"):
+            # A full disk is then reported at start, and not in a step.
+            os.posix_fallocate(self._file.fileno(), 0, slots * block_bytes)
+
+    def write(self, slot: int, block: Tensor) -> None:
+        os.pwrite(self._file.fileno(), block.numpy().data, slot * block.nbytes)
+
+    def read(self, slot: int, block: Tensor) -> None:
+        os.preadv(self._file.fileno(), [block.numpy().data], slot * block.nbytes)
+
+
+class _PinnedTier:
+    """Its copies run in the order of the steps' stream, so nothing waits for them."""
+
+    def __init__(self, slots: int, block_bytes: int) -> None:
+        self._slots = torch.empty(slots, block_bytes, dtype=torch.uint8, pin_memory=True)
+
+    def write(self, slot: int, block: Tensor) -> None:
+        self._slots[slot].copy_(block, non_blocking=True)
+
+    def read(self, slot: int, block: Tensor) -> None:
+        block.copy_(self._slots[slot], non_blocking=True)
