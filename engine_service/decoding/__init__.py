@@ -1,0 +1,1 @@
+"""Decoding: strategies, logits processors, token choice, stopping and plugins."""
