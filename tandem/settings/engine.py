@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
+from tandem.settings.limits import RequestLimits
+
 
 class Device(StrEnum):
     AUTO = "auto"
@@ -17,17 +19,31 @@ class Precision(StrEnum):
     AUTO = "auto"
     EXACT = "exact"
     HALF = "half"
+    INT8 = "int8"
+
+
+class CacheKind(StrEnum):
+    STATIC = "static"
+    DYNAMIC = "dynamic"
+    OFFLOADED = "offloaded"
+    QUANTIZED = "quantized"
 
 
 @dataclass(frozen=True)
-class EngineSettings:
+class EngineSettings(RequestLimits):
     device: Annotated[Device, Option(help="auto takes a GPU if there is one.")] = Device.AUTO
     precision: Annotated[Precision, Option(help="auto is exact on a CPU and half on a GPU.")] = Precision.AUTO
     threads: Annotated[int | None, Option(help="CPU threads. Default: the cores available.", min=1)] = None
     eager: Annotated[bool, Option("--eager", help="Call each operator from Python; compile no step.")] = False
+    cache: Annotated[CacheKind, Option(help="How the KV cache is stored.")] = CacheKind.STATIC
     cache_tokens: Annotated[
         int | None, Option(help="How many tokens the KV cache holds. Default: from free memory.", min=16)
     ] = None
+    offload_tokens: Annotated[
+        int | None,
+        Option(help="How many tokens the offloaded cache's second tier holds. Default: up to four caches.", min=16),
+    ] = None
+    no_prefix_cache: Annotated[bool, Option("--no-prefix-cache", help="Share no blocks between requests.")] = False
     step_tokens: Annotated[
         int | None, Option(help="The most tokens in one step. Default: 256 on a CPU, 2048 on a GPU.", min=1)
     ] = None

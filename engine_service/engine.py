@@ -1,0 +1,167 @@
+"""The engine's loop: plans a step, runs it, lets each strategy choose, and reports."""
+
+import contextlib
+import queue
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine_service.assembly import Assembly
+from engine_service.decoding.selection import select
+from engine_service.decoding.work import Choose, Forward, Likeliest, OutOfCapacity, Rank
+from engine_service.runtime.storage import DynamicStorage
+from engine_service.scheduler import Plan, Scheduler
+from engine_service.task import Report, Task
+from tandem.errors import RequestError
+
+# How long a dynamic cache is left unused before it gives its memory back, and with it the cached prefixes.
+_IDLE_SECONDS = 5.0
+
+
+class Engine:
+    """`submit`, `cancel` and `stop` may be called from any thread. All else happens on the one that calls `run`."""
+
+    def __init__(self, assembly: Assembly, deliver: Callable[[list[Report]], object]) -> None:
+        self.assembly, self._deliver = assembly, deliver
+        self.scheduler: Scheduler[Task] = Scheduler(assembly.main.lane)
+        self.steps = 0
+        self._runners = {lane: runner for model in assembly.models for lane, runner in model.runners.items()}
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._tasks: set[Task] = set()
+        self._selecting: dict[Task, Choose | Rank | Likeliest] = {}
+        self._reports: list[Report] = []
+        self._stopped = False
+
+    def submit(self, task: Task) -> None:
+        self._inbox.put(lambda: self._start(task))
+
+    def cancel(self, task: Task) -> None:
+        self._inbox.put(lambda: self._end(task))
+
+    def stop(self) -> None:
+        self._inbox.put(lambda: setattr(self, "_stopped", True))
+
+    def run(self) -> None:
+        with torch.inference_mode():
+            while not self._stopped:
+                if not self._tasks:
+                    self._wait()
+                self.step()
+
+    def step(self) -> None:
+        while not self._inbox.empty():
+            self._inbox.get()()
+        self._select()
+        plan = self.scheduler.plan()
+        if plan is not None:
+            self._run(plan)
+        while self.scheduler.oversized:
+            self._resume(self.scheduler.oversized.pop(), OutOfCapacity())
+        self._select()
+        self._flush()
+
+    def _wait(self) -> None:
+        try:
+            self._inbox.get(timeout=_IDLE_SECONDS)()
+        except queue.Empty:
+            for model in self.assembly.models:
+                if isinstance(model.storage, DynamicStorage):
+                    model.pool.forget_idle()
+                    model.storage.give_back()
+            self._inbox.get()()
+
+    def _start(self, task: Task) -> None:
+        self._tasks.add(task)
+        self.scheduler.add(task)
+        self._resume(task, None)
+
+    def _run(self, plan: Plan[Task]) -> None:
+        started = time.monotonic()
+        try:
+            logits = self._runners[plan.lane].run(plan.chunks)
+        except torch.AcceleratorError:
+            raise
+        except Exception as error:
+            for task, _, _ in plan.jobs:
+                self._fail(task, error)
+            return
+        self.steps += 1
+        # A GPU is busy with this step now, so the last one's reports cost it no time.
+        self._flush(force=True)
+        for sequence, _, end, _ in plan.chunks:
+            sequence.advance(end)
+        if plan.lane is self.assembly.main.lane:
+            self.assembly.host.load = len(plan.chunks)
+        parts = iter(() if logits is None else logits.split([rows for _, rows, _ in plan.jobs if rows]))
+        given, now = [], time.monotonic()
+        for task, rows, complete in plan.jobs:
+            task.started_at = task.started_at or started
+            if rows:
+                given.append(next(parts))
+                task.logits.append(given[-1])
+            if complete:
+                task.prefilled_at = task.prefilled_at or now
+                self._resume(task, task.take_logits())
+        # Usually every strategy passes its logits straight on, and they need not be joined again.
+        untouched = len(given) == len(self._selecting) and all(
+            not isinstance(work, Likeliest) and work.logits.values is part
+            for work, part in zip(self._selecting.values(), given, strict=True)
+        )
+        self._select(logits if untouched else None)
+
+    def _select(self, whole: Tensor | None = None) -> None:
+        while self._selecting:
+            selecting, self._selecting = self._selecting, {}
+            for task, answer in zip(selecting, _select_apart_on_failure(list(selecting.values()), whole), strict=True):
+                self._resume(task, answer)
+            whole = None
+
+    def _resume(self, task: Task, answer: Any) -> None:
+        """Gives the strategy its answer, or raises it there, and files what the strategy asks for next."""
+        try:
+            work = task.steps.throw(answer) if isinstance(answer, BaseException) else task.steps.send(answer)
+            if task.is_custom:
+                task.check(work)
+        except StopIteration:
+            self._end(task)
+            self._reports.append(task.report(task.summary()))
+            return
+        except Exception as error:
+            return self._fail(task, error)
+        if isinstance(work, Forward):
+            task.want(work.sequences, work.keep)
+            if task.request.unsent or task.request.unsent_prompt_logprobs:
+                self._reports.append(task.report())
+        else:
+            self._selecting[task] = work
+
+    def _fail(self, task: Task, error: BaseException) -> None:
+        self._end(task)
+        self._reports.append(Report(task.ticket, [], [], error=RequestError.from_exception(error)))
+
+    def _end(self, task: Task) -> None:
+        if task in self._tasks:
+            self._tasks.remove(task)
+            self._selecting.pop(task, None)
+            # A plugin's clean-up may raise, and there is no one left to tell.
+            with contextlib.suppress(Exception):
+                task.steps.close()
+            self.scheduler.remove(task)
+
+    def _flush(self, *, force: bool = False) -> None:
+        overlaps = self.assembly.host.device.type == "cuda" and self.scheduler.running
+        if self._reports and (force or not overlaps):
+            reports, self._reports = self._reports, []
+            self._deliver(reports)
+
+
+def _select_apart_on_failure(works: list[Choose | Rank | Likeliest], whole: Tensor | None) -> list[Any]:
+    try:
+        return select(works, whole)
+    except torch.AcceleratorError:
+        raise
+    except Exception as error:
+        return [error] if len(works) == 1 else [_select_apart_on_failure([work], None)[0] for work in works]
