@@ -1,6 +1,7 @@
 """Reads an image as a viewer shows it: upright, in RGB, and on white."""
 
 import io
+import logging
 import warnings
 from contextlib import suppress
 from typing import Any
@@ -26,6 +27,8 @@ class ImageReader:
         self._formats = [name for name in _FORMATS if name in Image.OPEN]
         # Pillow's own guard covers what it allocates while it is still reading headers.
         Image.MAX_IMAGE_PIXELS = settings.max_pixels
+        # What Pillow has to say about a bad file is for its sender, not for the log.
+        logging.getLogger("PIL").setLevel(logging.CRITICAL)
         warnings.filterwarnings("ignore", module=r"PIL\.")
 
     def recognizes(self, media: pb.Media, field: str) -> bool:

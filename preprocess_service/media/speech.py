@@ -1,15 +1,13 @@
 """Whisper: audio as a log-mel spectrogram."""
 
-from typing import Any
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from preprocess_service.media.checkpoint_settings import build_processor
 from preprocess_service.media.items import MediaItem
 from preprocess_service.media.options import MediaOptions
-from tandem.checkpoint import Checkpoint, first_line
-from tandem.errors import StartupError
+from tandem.checkpoint import Checkpoint
 from tandem.v1 import inputs_pb2 as pb
 
 _FRAMES_AT_ONCE = 512
@@ -26,12 +24,7 @@ class SpeechProcessor:
     def __init__(self, checkpoint: Checkpoint) -> None:
         from transformers.models.whisper.feature_extraction_whisper import WhisperFeatureExtractor
 
-        try:
-            self._extractor: Any = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
-        except Exception as error:
-            raise StartupError(
-                f"The audio processor of {checkpoint.name} cannot be loaded: {first_line(error)}"
-            ) from error
+        self._extractor = build_processor(WhisperFeatureExtractor, checkpoint, "feature_extractor")
         self.sample_rate = int(self._extractor.sampling_rate)
         self._window = np.hanning(self._extractor.n_fft + 1)[:-1]
 

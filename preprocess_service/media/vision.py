@@ -1,18 +1,17 @@
 """Idefics3 and SmolVLM: images as square tiles, and the text that frames each tile's tokens."""
 
 from datetime import timedelta
-from typing import Any
 
 import numpy as np
 from num2words import num2words  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from PIL import Image
 
+from preprocess_service.media.checkpoint_settings import build_processor, processor_settings
 from preprocess_service.media.items import MediaItem
 from preprocess_service.media.options import MediaOptions
 from preprocess_service.media.video import Video
-from tandem.checkpoint import Checkpoint, first_line
-from tandem.errors import StartupError
+from tandem.checkpoint import Checkpoint
 from tandem.v1 import inputs_pb2 as pb
 
 IMAGE_TOKEN = "<image>"
@@ -27,17 +26,12 @@ class VisionProcessor:
         # SmolVLM's image processor is a copy of this one.
         from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-        try:
-            self._processor: Any = Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder)
-        except Exception as error:
-            raise StartupError(
-                f"The image processor of {checkpoint.name} cannot be loaded: {first_line(error)}"
-            ) from error
+        self._processor = build_processor(Idefics3ImageProcessorPil, checkpoint, "image_processor")
         config = checkpoint.config
         patches = self._processor.max_image_size["longest_edge"] // config.vision_config.patch_size
         self.tile_tokens = int(patches**2 // config.scale_factor**2)
         self.image_token_id = int(config.image_token_id)
-        self._sampling = checkpoint.read_json("preprocessor_config.json").get("video_sampling", {})
+        self._sampling = processor_settings(checkpoint, "image_processor").get("video_sampling", {})
         self._run = IMAGE_TOKEN * self.tile_tokens
         self._whole = f"{_BORDER}<global-img>{self._run}{_BORDER}"
 

@@ -66,7 +66,7 @@ def test_the_wheel_holds_every_file_and_runs_outside_the_checkout(wheel, front, 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_fresh_environment_serves(wheel, tiny, tmp_path, monkeypatch, source):
     run(sys.executable, "-m", "venv", tmp_path / "env")
-    url = wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"
     run(tmp_path / "env/bin/pip", "install", "--constraint", ROOT / "constraints-dev.txt", f"tandem-llm[serve] @ {url}")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(services, "TANDEM", [str(tmp_path / "env/bin/tandem")])

@@ -5,11 +5,13 @@ from contextlib import contextmanager
 
 import grpc
 import pytest
+import transformers
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
+from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from tandem.v1 import generation_pb2, generation_pb2_grpc
-from tests.support import services
+from tests.support import services, tiny
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -25,13 +27,29 @@ TOOL_TEMPLATE = (
 )
 
 
+def byte_fallback_tokenizer():
+    """As Llama 2's: SentencePiece pieces, and <0xNN> for what they cannot spell."""
+    pieces = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *"▁thefox日",
+        "th",
+        "the",
+        "▁the",
+        "▁▁",
+    ]
+    merges = [("t", "h"), ("th", "e"), ("▁", "the"), ("▁", "▁")]
+    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+
+
 def save_text_model(folder, chat_template=TOOL_TEMPLATE):
     """The files that a preprocessor reads, with a tokenizer that adds BOS itself. It has no weights."""
-    import transformers
-    from tokenizers import processors
-
-    from tests.support import tiny
-
     tokenizer = tiny.byte_level_tokenizer()
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     tokenizer.chat_template = chat_template

@@ -87,9 +87,10 @@ class ScriptedEngine(engine_pb2_grpc.EngineServiceServicer):
 
 
 @contextmanager
-def scripted_front(model, **settings):
+def scripted_front(model, hidden_size=0, **settings):
     """A real preprocessor, connected to a scripted engine that is its `engine` attribute."""
     engine = ScriptedEngine()
+    engine.info.hidden_size = hidden_size
     engine.start()
     try:
         with services.preprocess(model, engine=engine.address, **settings) as front:

@@ -7,12 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 import transformers
-from tokenizers import Tokenizer, decoders, models, normalizers
 
 from preprocess_service.detokenize import StreamDecoder, detokenize
 from tandem.v1.outputs_pb2 import GenerateResponse
 from tandem.vocabulary import load_vocabulary
-from tests.preprocess.helpers import SMOLLM, T5
+from tests.preprocess.helpers import SMOLLM, T5, byte_fallback_tokenizer
 from tests.support.tiny import byte_level_tokenizer
 
 FRAGMENTS = [
@@ -33,27 +32,6 @@ FRAGMENTS = [
     " ,",
     "</s>",
 ]
-
-
-def byte_fallback_tokenizer():
-    """As Llama 2's: SentencePiece pieces, and <0xNN> for what they cannot spell."""
-    pieces = [
-        "<unk>",
-        "<s>",
-        "</s>",
-        *(f"<0x{byte:02X}>" for byte in range(256)),
-        *"▁thefox日",
-        "th",
-        "the",
-        "▁the",
-        "▁▁",
-    ]
-    merges = [("t", "h"), ("th", "e"), ("▁", "the"), ("▁", "▁")]
-    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, merges, byte_fallback=True))
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    tokenizer.decoder = decoders.Sequence(steps)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
 
 
 TOKENIZERS = {

@@ -1,5 +1,6 @@
 """Text through both real services."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import transformers
 
 from tandem_client import Client, TandemError
+from tests.preprocess.helpers import byte_fallback_tokenizer
 from tests.support import services
 from tests.support.tiny import CONTEXT
 
@@ -66,6 +68,17 @@ def test_stop_strings(client, tokenizer, stop, expected, reason):
     prompt = tokenizer("the quick fox").input_ids
     result = client.stream(prompt, stop_strings=stop, **forcing(prompt, tokenizer(TEXT).input_ids)).result()
     assert (result.text, result.finish_reason) == (expected, reason)
+
+
+def test_sentencepiece_spaces_are_those_of_a_decode_of_the_whole(tiny, tmp_path):
+    tokenizer = byte_fallback_tokenizer()
+    tokenizer.save_pretrained(shutil.copytree(tiny("llama"), tmp_path, dirs_exist_ok=True))
+    whole = [tokenizer.bos_token_id] * 2 + tokenizer("the fox  日本 the").input_ids
+    with services.serve(tmp_path, eager=True, threads=1, cache_tokens=512) as server, Client(server) as client:
+        # The prompt ends before any text, before a space, and inside a word.
+        for cut in (2, 3, 5):
+            text = client.stream(whole[:cut], **forcing(whole[:cut], whole[cut:])).result().text
+            assert tokenizer.decode(whole[:cut], skip_special_tokens=True) + text == "the fox  日本 the"
 
 
 def test_the_longest_prompt_and_truncation(client):
