@@ -204,7 +204,7 @@ def test_bad_calls_are_refused_by_name(front):
 
 
 def test_keepalive_pings_on_a_silent_call_are_welcome(front, engine):
-    """gRPC's default hangs up at the third ping that comes within five minutes, so 100 ms stands for 10 s."""
+    """gRPC's default hangs up at the third ping that comes within five minutes, so faster pings stand for 10 s."""
     engine.script = None
     pings = [("grpc.keepalive_time_ms", 100), ("grpc.http2.max_pings_without_data", 0)]
     with services.channel(front, *pings) as channel:
