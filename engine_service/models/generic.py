@@ -178,11 +178,30 @@ def _read(checkpoint: Checkpoint) -> Any:
     if getattr(kind, "_is_stateful", False) or not kind._supports_attention_backend:
         raise _UnservableError(f"{config.model_type} does not keep all of its state behind the attention interface")
     model, report = kind.from_pretrained(
-        checkpoint.folder, dtype="auto", attn_implementation="eager", use_safetensors=True, output_loading_info=True
+        checkpoint.folder,
+        dtype="auto",
+        attn_implementation="eager",
+        experts_implementation="eager",
+        use_safetensors=True,
+        output_loading_info=True,
     )
     if report["missing_keys"]:
         raise _UnservableError(f"its weights lack {min(report['missing_keys'])}")
+    _widen_constants(model)
     return model
+
+
+def _widen_constants(model: Any) -> None:
+    """Constants such as Gemma's embedding scale were rounded to the weights' type. A weightless twin has them whole."""
+    with nn.modules.module.register_module_parameter_registration_hook(
+        lambda _module, _name, parameter: nn.Parameter(parameter.to("meta"))
+    ):
+        twin = type(model)(copy.deepcopy(model.config))
+    stored = model.state_dict().keys()
+    for name, buffer in twin.named_buffers():
+        if name not in stored:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, buffer)
 
 
 def _find_attention(model: Any, tokens: Tensor) -> dict[nn.Module, Attention]:

@@ -60,21 +60,22 @@ class ServedModel:
             sizes = [2**power for power in range(10 if self.kernels.device.type == "cuda" else 1)]
             for size in (size for size in sizes if size <= most):
                 source = Prompt([0]) if lane.encoder else None
-                self._run(lane, Prompt([0] * size, source=source), [size])
+                self.run_alone(lane, Prompt([0] * size, source=source), [size])
 
     def check_probe(self, tolerance: float) -> None:
         """State outside attention, or a mask that the kernel does not know, shows when a prompt runs in pieces."""
         if self.model.probe is None:
             return
         tokens, expected = self.model.probe
-        actual = self._run(self.lane, Prompt(tokens), list(range(1, len(tokens) + 1)))
+        actual = self.run_alone(self.lane, Prompt(tokens), list(range(1, len(tokens) + 1)))
         error = float((actual - expected).norm() / expected.norm())
         if not error <= tolerance:
             raise StartupError(
                 f"{self.checkpoint.name} cannot be served: over paged attention its logits are {error:.1%} off its own"
             )
 
-    def _run(self, lane: Lane, prompt: Prompt, ends: list[int]) -> Tensor:
+    def run_alone(self, lane: Lane, prompt: Prompt, ends: list[int]) -> Tensor:
+        """Runs a prompt outside the scheduler, in chunks that end at `ends`, and returns all of its logits."""
         sequences, parts = SequenceSet(), [torch.empty(0, device=self.kernels.device)]
         sequence = sequences.open(lane, prompt)
         if sequence.source is not None:

@@ -1,5 +1,8 @@
 """Tiny random-weight checkpoints, made without a download. Their odd widths catch kernels that assume round ones."""
 
+import json
+import shutil
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -54,6 +57,50 @@ CAUSAL = {
 }
 
 
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 41}
+# Families with no file of their own.
+GENERIC = {
+    "gemma2": (
+        "gemma2",
+        DECODER | {"head_dim": 16, "sliding_window": 11, "attn_logit_softcapping": 2.0},
+        torch.float32,
+    ),
+    "gemma3": (
+        "gemma3_text",
+        DECODER | {"head_dim": 16, "sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"]},
+        torch.bfloat16,
+    ),
+    "phi": ("phi", DECODER, torch.float16),
+    "phi3": ("phi3", DECODER | {"sliding_window": 13}, torch.bfloat16),
+    "olmo2": ("olmo2", DECODER, torch.bfloat16),
+    "granite": ("granite", DECODER | {"embedding_multiplier": 3.0, "logits_scaling": 0.5}, torch.bfloat16),
+    "mixtral": ("mixtral", DECODER | _EXPERTS | {"num_local_experts": 4}, torch.bfloat16),
+    "qwen3-moe": ("qwen3_moe", DECODER | _EXPERTS | {"num_experts": 4, "head_dim": 12}, torch.float32),
+}
+_T5 = _SPECIAL | {"d_model": 52, "d_kv": 10, "d_ff": 75, "num_layers": 3, "num_decoder_layers": 2, "num_heads": 3}
+_T5 |= {"decoder_start_token_id": PAD, "relative_attention_max_distance": 40, "n_positions": CONTEXT}
+_BART = _SPECIAL | {"d_model": 60, "encoder_layers": 3, "decoder_layers": 2, "init_std": 0.2}
+_BART |= {"encoder_attention_heads": 3, "decoder_attention_heads": 3, "encoder_ffn_dim": 77, "decoder_ffn_dim": 85}
+_POSITIONS = {"max_position_embeddings": CONTEXT}
+ENCODER_DECODER = {
+    "t5": ("t5", _T5 | {"initializer_factor": 2.0}, torch.float32),
+    "flan-t5": ("t5", _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}, torch.bfloat16),
+    "bart": ("bart", _BART | _POSITIONS | {"decoder_start_token_id": EOS, "forced_eos_token_id": EOS}, torch.float32),
+    "marian": (
+        "marian",
+        _BART | _POSITIONS | {"decoder_start_token_id": PAD, "scale_embedding": True, "activation_function": "swish"},
+        torch.float32,
+    ),
+}
+_OTHERS = {
+    "t5-draft": ("t5", _T5 | {"num_layers": 1, "num_decoder_layers": 1}, torch.float32),
+    # Wide enough for sampling to narrow its rows.
+    "llama-wide": ("llama", DECODER | {"vocab_size": 4099}, torch.bfloat16),
+    "mamba": ("mamba", _SPECIAL | {"hidden_size": 16, "num_hidden_layers": 1}, torch.float32),
+    "bloom": ("bloom", _SPECIAL | {"hidden_size": 16, "n_layer": 1, "n_head": 2}, torch.float32),
+}
+
+
 def byte_level_tokenizer():
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -76,14 +123,31 @@ def randomize(model):
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
+        # So does the pad token's embedding, after which all logits would tie.
+        table = model.get_input_embeddings().weight
+        table[PAD] = table.std() * torch.randn_like(table[PAD])
     return model
 
 
-def save_causal(name, folder):
-    model_type, values, dtype = CAUSAL[name]
+def save_tiny(name, folder):
+    model_type, values, dtype = (CAUSAL | GENERIC | ENCODER_DECODER | _OTHERS)[name]
+    config = transformers.AutoConfig.for_model(model_type, **values)
+    has_encoder = getattr(config, "is_encoder_decoder", False)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **values))
+    model = (transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM).from_config(
+        config
+    )
+    if name == "marian":
+        model.final_logits_bias.normal_()
     # The small shard size spreads every model over several files.
     randomize(model).to(dtype).save_pretrained(folder, max_shard_size="100KB")
     byte_level_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def with_generation_config(source, folder, **values):
+    """A copy of a checkpoint whose generation_config.json has these values too."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    path = folder / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | values | {"_from_model_config": False}))
     return folder

@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from engine_service.kernels.cpu.kernels import CpuKernels
+from engine_service.kernels.reference import ReferenceKernels
+from tests.support.kernel_cases import ATTENTION_CASES, relative_error, run_attention
+
+LENGTHS = [70, 1, 17]
+# Whole prompts, a chunk that starts inside a block, and single rows.
+STEPS = [[37, 1, 0], [68, 1, 16], [69, 1, 17], [70, 1, 17]]
+
+
+def _steps(case):
+    return [LENGTHS] if case == "encoder" else STEPS
+
+
+@pytest.mark.parametrize("case", ATTENTION_CASES)
+@pytest.mark.parametrize(("precision", "tolerance"), [("exact", 3e-6), ("half", 1e-2)])
+def test_attention_agrees_with_the_reference(backend, precision, tolerance, case):
+    actual = run_attention(backend(precision), LENGTHS, _steps(case), **ATTENTION_CASES[case])
+    expected = run_attention(ReferenceKernels(), LENGTHS, [LENGTHS], **ATTENTION_CASES[case])
+    assert relative_error(torch.cat(actual), torch.cat(expected)) < tolerance
+
+
+@pytest.mark.parametrize("case", ["odd width", "cross"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("exact", 1e-3), ("half", 1e-2)])
+def test_int8_keys_and_values_agree_with_the_reference(backend, precision, tolerance, case):
+    actual = torch.cat(run_attention(backend(precision), LENGTHS, STEPS, quantized=True, **ATTENTION_CASES[case]))
+    quantized, exact = (
+        torch.cat(run_attention(ReferenceKernels(), LENGTHS, [LENGTHS], quantized=flag, **ATTENTION_CASES[case]))
+        for flag in (True, False)
+    )
+    assert relative_error(actual, quantized) < tolerance
+    assert 1e-3 < relative_error(actual, exact) < 2e-2
+
+
+def test_a_large_step_agrees_with_the_reference(backend):
+    values = {"heads": 3, "kv_heads": 1, "head_dim": 16}
+    (actual,), (expected,) = (
+        run_attention(each, [300], [[299], [300]], **values) for each in (backend(), ReferenceKernels())
+    )
+    assert relative_error(actual, expected) < 3e-6
+
+
+def test_the_reference_agrees_with_torch():
+    (actual,) = run_attention(ReferenceKernels(), [40], [[25], [40]], heads=4, kv_heads=2, head_dim=8)
+    qkv = torch.randn(40, 64, generator=torch.Generator().manual_seed(40)).bfloat16().float()
+    heads = qkv.view(40, 8, 8).transpose(0, 1).split([4, 2, 2])
+    expected = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+    assert relative_error(actual, expected.transpose(0, 1).flatten(1)) < 1e-6
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize("case", ATTENTION_CASES)
+def test_a_row_has_the_same_bits_in_any_chunk_or_batch(instruction_set, case, quantized):
+    values = ATTENTION_CASES[case] | {"quantized": quantized}
+    steps = [[70]] if case == "encoder" else [[end] for end in range(1, 71)]
+    (alone,) = run_attention(CpuKernels(instruction_set, 1), [70], steps, **values)
+    assert torch.equal(run_attention(CpuKernels(instruction_set, 3), LENGTHS, _steps(case), **values)[0], alone)

@@ -1,0 +1,48 @@
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from engine_service.kernels.cpu.kernels import CpuKernels
+from engine_service.kernels.paging import KVLayout, RowBuffers
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+def test_every_triton_kernel_compiles_for_sm_90():
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-m", "tests.support.compile_for_hopper"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    names = {"attention", "combine", "store", "normalize", "finish", "row_product", "int8_product"}
+    assert set(done.stdout.split()) == {f"{name}_kernel" for name in names}
+
+
+def _buffers():
+    layout = KVLayout(1, 1, 1, 16, torch.float32)
+    return RowBuffers(layout, torch.zeros(1, layout.block_bytes, dtype=torch.uint8), 40, 4)
+
+
+def test_a_program_gives_the_bits_of_its_calls_for_any_row_count(instruction_set):
+    kernels = CpuKernels(instruction_set, 2)
+    layers = [kernels.pack(torch.randn(33, 33) / 6) for _ in range(5)]
+
+    def forward(first, _rows):
+        hidden = first
+        for layer in layers:
+            hidden = kernels.linear(kernels.linear(hidden, layer), layer, residual=hidden)
+        return kernels.linear(hidden, layers[0], residual=first)
+
+    program = kernels.compile(forward, _buffers(), 33)
+    for rows in (40, 1, 13):
+        x = torch.randn(rows, 33)
+        assert torch.equal(program(x), forward(x, None))
+
+
+def test_a_program_refuses_arithmetic_that_it_could_not_replay(instruction_set):
+    kernels = CpuKernels(instruction_set, 1)
+    layer = kernels.pack(torch.randn(8, 8))
+    with pytest.raises(TypeError, match="computes with torch"):
+        kernels.compile(lambda hidden, _rows: kernels.linear(hidden * 2, layer), _buffers(), 8)

@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from engine_service.kernels.cpu.kernels import CpuKernels
+from engine_service.kernels.cpu.panels import Layout
+from engine_service.kernels.interface import Activation
+from engine_service.kernels.reference import ReferenceKernels
+from tests.support.kernel_cases import LINEAR_CASES, relative_error, run_linear
+
+TOLERANCES = {"exact": 2e-6, "half": 1e-2, "int8": 2e-2}
+
+
+@pytest.mark.parametrize("case", LINEAR_CASES)
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_linear_agrees_with_the_reference(backend, precision, case):
+    kernels = backend(precision)
+    for rows in (1, 5, 29):
+        expected = run_linear(ReferenceKernels(), slice(rows), **LINEAR_CASES[case])
+        assert relative_error(run_linear(kernels, slice(rows), **LINEAR_CASES[case]), expected) < TOLERANCES[precision]
+
+
+@pytest.mark.parametrize("rows", [1, 270])
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_long_rows_agree_with_the_reference(backend, precision, rows):
+    expected = run_linear(ReferenceKernels(), slice(rows), 2100, 19, norm="rms")
+    assert (
+        relative_error(run_linear(backend(precision), slice(rows), 2100, 19, norm="rms"), expected)
+        < TOLERANCES[precision]
+    )
+
+
+@pytest.mark.parametrize("layout", [None, Layout.INT8])
+@pytest.mark.parametrize("case", LINEAR_CASES)
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(instruction_set, layout, case):
+    whole = run_linear(CpuKernels(instruction_set, 1, layout), slice(300), 1100, **LINEAR_CASES[case])
+    kernels = CpuKernels(instruction_set, 3, layout)
+    for rows in (slice(7, 8), slice(3, 16), slice(100, 300)):
+        assert torch.equal(run_linear(kernels, rows, 1100, **LINEAR_CASES[case]), whole[rows])
+
+
+@pytest.mark.parametrize("activation", list(Activation))
+def test_activations_hold_over_the_whole_range(backend, activation):
+    x = torch.cat([torch.linspace(-12, 12, 251), torch.tensor([-1e4, -100.0, 0.0, 100.0, 1e4])]).view(-1, 32)
+    kernels, reference = backend(), ReferenceKernels()
+    actual = kernels.linear(x.to(kernels.device), kernels.pack(torch.eye(32), None, activation))
+    expected = reference.linear(x, reference.pack(torch.eye(32), None, activation))
+    torch.testing.assert_close(actual.cpu(), expected, rtol=2e-6, atol=2e-6)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16, torch.bfloat16])
+def test_embedding_reads_back_the_stored_rows(backend, stored):
+    kernels, table = backend(), torch.randn(101, 45).to(stored)
+    ids = torch.tensor([100, 0, 31, 32, 17], dtype=torch.int32)
+    assert torch.equal(kernels.embed(kernels.pack_embedding(table), ids.to(kernels.device)).cpu(), table[ids].float())

@@ -1,0 +1,103 @@
+"""Inputs for the operators, which give the same values on any backend."""
+
+import dataclasses
+
+import torch
+
+from engine_service.cache.pool import BlockPool, Storage
+from engine_service.cache.prompt import Prompt
+from engine_service.cache.sequence import Lane, SequenceSet
+from engine_service.kernels.interface import Activation, Attention, Norm
+from engine_service.kernels.paging import KVLayout, RowBuffers
+from engine_service.runtime.packing import pack
+from engine_service.scheduler import Chunk
+
+LINEAR_CASES = {
+    "plain": {},
+    "gated": {"activation": Activation.SILU, "gated": True, "norm": "rms"},
+    "gated with bias": {"activation": Activation.GELU_TANH, "gated": True, "bias": True, "stored": torch.float16},
+    "layer norm": {"activation": Activation.GELU, "norm": "layer", "bias": True, "stored": torch.float32},
+    "residual": {"residual": True},
+    "relu": {"activation": Activation.RELU, "residual": True, "bias": True},
+}
+ATTENTION_CASES = {
+    "grouped": {"heads": 6, "kv_heads": 2, "head_dim": 64, "rotates": True},
+    "odd width": {"heads": 7, "kv_heads": 1, "head_dim": 22, "rotates": True, "norms": True},
+    "window and cap": {"heads": 2, "kv_heads": 1, "head_dim": 80, "window": 19, "soft_cap": 1.5},
+    "distance bias": {"heads": 2, "kv_heads": 2, "head_dim": 10, "biased": True},
+    "encoder": {"heads": 1, "kv_heads": 1, "head_dim": 16, "biased": True, "causal": False},
+    "cross": {"heads": 2, "kv_heads": 2, "head_dim": 24, "causal": False, "reads_source": True},
+}
+
+
+def _values(*shape, seed):
+    """Exact in bfloat16, so that every precision starts from the same numbers."""
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)).bfloat16().float()
+
+
+def _norm(kernels, width, kind, seed):
+    weight, bias = (_values(width, seed=seed + offset).to(kernels.device) * 0.2 for offset in (0, 1))
+    return Norm(weight + 1, 1e-5, bias if kind == "layer" else None, centered=kind == "layer")
+
+
+def run_linear(
+    kernels, rows, inputs=77, outputs=43, *, activation=Activation.NONE, gated=False, bias=False, norm=None,
+    residual=False, stored=torch.bfloat16,
+):  # fmt: skip
+    """`rows` picks from a fixed set of inputs."""
+    width = outputs * (1 + gated)
+    weight = (_values(width, inputs, seed=1) / 8).to(stored)
+    layer = kernels.pack(weight, _values(width, seed=2) if bias else None, activation, gated)
+    x, added = (_values(300, size, seed=size)[rows].to(kernels.device, kernels.dtype) for size in (inputs, outputs))
+    return kernels.linear(x, layer, norm and _norm(kernels, inputs, norm, 3), added if residual else None).float().cpu()
+
+
+def run_attention(kernels, lengths, steps, *, quantized=False, rotates=False, norms=False, biased=False, **values):
+    """Each step lists how far each sequence gets. Returns each sequence's results."""
+    attention = Attention(layer=1, scale=values["head_dim"] ** -0.5, **values)
+    heads, kv_heads, dim, device = attention.heads, attention.kv_heads, attention.head_dim, kernels.device
+    if rotates:
+        angles = _values(400, dim // 2, seed=4).to(device)
+        attention = dataclasses.replace(attention, rotation=torch.cat([angles.cos(), angles.sin()], dim=1))
+    if norms:
+        query_norm, key_norm = (_norm(kernels, dim, "rms", seed) for seed in (5, 7))
+        attention = dataclasses.replace(attention, query_norm=query_norm, key_norm=key_norm)
+    if biased:
+        bias = _values(heads, 19, seed=9)[:, torch.arange(-16, 35).clamp(0, 18)]
+        attention = dataclasses.replace(attention, distance_bias=bias.to(device).contiguous())
+
+    layout = KVLayout(2, heads, kv_heads, dim, torch.int8 if quantized else kernels.dtype)
+    # All ones is NaN in every float type, so reading what was never written shows.
+    pool = torch.full((80, layout.block_bytes), 255, dtype=torch.uint8, device=device)
+    buffers = RowBuffers(layout, pool, 512, 512)
+    lane = Lane(BlockPool(80, Storage()), 512, 512)
+    lane.encoder = Lane(lane.pool, 512, 512, indivisible=True)
+
+    def load(chunks):
+        rows = sum(chunk.end - chunk.start for chunk in chunks)
+        pack(chunks, rows, buffers, kernels.tile_rows(layout, rows))
+        return buffers.rows(rows)
+
+    sequences, source = SequenceSet(), Prompt([0] * 45) if attention.reads_source else None
+    opened = [sequences.open(lane, Prompt([0] * length, source=source)) for length in lengths]
+    for sequence in sequences.members:
+        sequence.reserve(len(sequence.tokens), {})
+    if source:
+        kv = _values(45, 2 * kv_heads * dim, seed=10).to(device, kernels.dtype)
+        kernels.store_kv(kv, 1, load([Chunk(opened[0].source, 0, 45, 0)]))
+    width = (heads if source else heads + 2 * kv_heads) * dim
+    inputs = {sequence: _values(len(sequence.tokens), width, seed=len(sequence.tokens)) for sequence in opened}
+    results = {sequence: [] for sequence in opened}
+    for before, after in zip([[0] * len(lengths), *steps], steps, strict=False):
+        chunks = [Chunk(*part, 0) for part in zip(opened, before, after, strict=True) if part[1] < part[2]]
+        qkv = torch.cat([inputs[chunk.sequence][chunk.start : chunk.end] for chunk in chunks]).to(device, kernels.dtype)
+        parts = kernels.paged_attention(qkv, attention, load(chunks)).split(
+            [chunk.end - chunk.start for chunk in chunks]
+        )
+        for chunk, part in zip(chunks, parts, strict=True):
+            results[chunk.sequence].append(part.float().cpu())
+    return [torch.cat(parts) for parts in results.values()]
+
+
+def relative_error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())

@@ -1,0 +1,73 @@
+"""Plugins for the tests: some of transformers' own classes, and some that misbehave."""
+
+import sys
+import time
+
+import torch
+import transformers
+
+from engine_service import api
+
+
+def even_or_odd(parity):
+    return lambda _batch, ids: list(range((parity + len(ids)) % 2, 300, 2))
+
+
+def _raising(error):
+    def process(_input_ids, _scores):
+        return sys.exit(3) if error == "exit" else None if error == "none" else 1 / 0
+
+    return process
+
+
+def _slow(seconds):
+    return lambda _input_ids, scores: time.sleep(seconds) or scores
+
+
+def _second_best(request):
+    branch, output = request.branch(), request.output(0)
+    while True:
+        logits = yield from request.logits([branch])
+        _, second = yield api.Rank(request, [branch], logits, [0.0], count=2)
+        (reason,) = request.finish_reasons([branch], [second.token])
+        output.emit(second.token)
+        if reason:
+            return output.finish(reason)
+        branch.append(second.token)
+
+
+def _faulty(request, fault):
+    branch = request.branch()
+    logits = yield from request.logits([branch])
+    if fault == "token":
+        branch.append(10**6)
+    if fault == "length":
+        branch.set_draft([5] * 1000)
+    if fault == "released":
+        branch.release()
+    if fault == "emit":
+        request.output(0).emit(5, "not logprobs")
+    if fault == "raise":
+        raise KeyError("oops")
+    yield {"yield": "nonsense", "rows": api.Choose(request, [branch, branch], logits)}.get(
+        fault, api.Forward(branch.sequences)
+    )
+
+
+def register(plugins):
+    plugins.add_logits_processor("top_k", transformers.TopKLogitsWarper)
+    plugins.add_logits_processor("no_repeat", transformers.NoRepeatNGramLogitsProcessor)
+    plugins.add_logits_processor(
+        "prefix_class",
+        lambda request, parity: transformers.PrefixConstrainedLogitsProcessor(
+            even_or_odd(parity), request.options.num_beams
+        ),
+    )
+    plugins.add_logits_processor("raising", _raising)
+    plugins.add_logits_processor("slow", _slow)
+    plugins.add_logits_processor("nan", lambda: lambda _ids, scores: torch.full_like(scores, torch.nan))
+    plugins.add_prefix_allowed_tokens_fn("even_or_odd", even_or_odd)
+    plugins.add_stopping_criterion("max_length", transformers.MaxLengthCriteria)
+    plugins.add_stopping_criterion("raising", _raising)
+    plugins.add_strategy("second_best", _second_best)
+    plugins.add_strategy("faulty", _faulty)
