@@ -1,0 +1,1 @@
+"""Measures Tandem against its peers. docs/performance.md gives the method."""

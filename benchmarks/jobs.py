@@ -1,0 +1,27 @@
+"""One timed piece of work, and what a system made of it. Both cross to the peers' processes as JSON."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Job:
+    """Requests to be sent at once: either token prompts, or speech."""
+
+    new_tokens: int
+    beams: int = 1
+    # Set for a lone request whose decoding is timed apart from its prefill.
+    stream: bool = False
+    prompts: list[list[int]] = field(default_factory=list)
+    # Files of float32 samples in numpy's format, and what is said in each.
+    clips: list[str] = field(default_factory=list)
+    scripts: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Outcome:
+    seconds: float
+    token_ids: list[list[int]]
+    transcripts: list[str] = field(default_factory=list)
+    # For a stream: when each token arrived, in seconds.
+    arrivals: list[float] = field(default_factory=list)
+    cached_tokens: int = 0

@@ -1,0 +1,5 @@
+"""Sets up the peers."""
+
+
+class MissingError(Exception):
+    pass

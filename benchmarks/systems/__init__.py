@@ -1,0 +1,1 @@
+"""The systems under test, each in processes of its own."""
