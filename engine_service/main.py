@@ -4,11 +4,14 @@ import asyncio
 import gc
 import logging
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 
 import uvloop
 
+from tandem.logs import fields
 from tandem.serving import Server, stop_on_signals
 from tandem.settings.engine import EngineSettings
 from tandem.settings.listen import ListenSettings
@@ -16,44 +19,85 @@ from tandem.v1 import engine_pb2, engine_pb2_grpc
 
 logger = logging.getLogger(__name__)
 
+_SERVICE_NAME = engine_pb2.DESCRIPTOR.services_by_name["EngineService"].full_name
+_JOIN_SECONDS = 10.0
 
-def run(model: str, listen: ListenSettings, settings: EngineSettings, on_ready: Callable[[str], None]) -> None:
-    """Serves until SIGINT or SIGTERM. `on_ready` gets the address once the service is healthy."""
+
+def run(
+    model: str,
+    listen: ListenSettings,
+    settings: EngineSettings,
+    on_ready: Callable[[str], None],
+    *,
+    on_metrics: Callable[[str], None] | None = None,
+) -> None:
+    """Serves until SIGINT or SIGTERM. `on_ready` gets the address once the service is healthy.
+
+    Before that, `on_metrics` gets the address of the metrics, if they are on. The default logs it.
+    """
     # Read when torch is imported. Its idle threads would otherwise spin on the cores that the kernels need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    uvloop.run(_serve(model, listen, settings, on_ready))
+    uvloop.run(_serve(model, listen, settings, on_ready, on_metrics))
 
 
-async def _serve(model: str, listen: ListenSettings, settings: EngineSettings, on_ready: Callable[[str], None]) -> None:
-    server = Server(engine_pb2.DESCRIPTOR.services_by_name["EngineService"].full_name, listen.host, listen.port)
+async def _serve(
+    model: str,
+    listen: ListenSettings,
+    settings: EngineSettings,
+    on_ready: Callable[[str], None],
+    on_metrics: Callable[[str], None] | None,
+) -> None:
+    server = Server(_SERVICE_NAME, "tandem-engine", listen, settings.max_engine_requests)
     # Imported late, so that a taken port is reported before torch loads.
     from engine_service.assembly import assemble
     from engine_service.server.service import EngineService
+    from engine_service.server.watchdog import wait_for_hang
 
-    service = EngineService(assemble(model, settings))
+    service = EngineService(assemble(model, settings), server)
     # What exists now lives as long as the process, and a full collection of it would stall a step.
     gc.collect()
     gc.freeze()
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    stop, died, loop = asyncio.Event(), asyncio.Event(), asyncio.get_running_loop()
     stop_on_signals(stop)
-    died = threading.Event()
 
     def run_engine() -> None:
         try:
             service.engine.run()
         except BaseException:
             logger.critical("The engine's loop has died", exc_info=True)
-            died.set()
-            loop.call_soon_threadsafe(stop.set)
+            loop.call_soon_threadsafe(died.set)
+
+    async def watch() -> None:
+        problem = await wait_for_hang(service, thread, settings)
+        frame = sys._current_frames().get(thread.ident or 0)
+        stack = [f"{each.filename}:{each.lineno} {each.name}" for each in traceback.extract_stack(frame)]
+        logger.critical("The engine's loop hangs: %s", problem, extra=fields(stack=stack))
+        died.set()
+
+    async def drain_when_stopped() -> None:
+        await stop.wait()
+        await server.drain()
 
     thread = threading.Thread(target=run_engine, name="engine", daemon=True)
     thread.start()
     engine_pb2_grpc.add_EngineServiceServicer_to_server(service, server.grpc)
     await server.start(serving=True)
+    if on_metrics and server.metrics_address:
+        on_metrics(server.metrics_address)
+    else:
+        server.announce_metrics()
     on_ready(server.address)
-    await stop.wait()
+    endings = [asyncio.create_task(ending) for ending in (watch(), died.wait(), drain_when_stopped())]
+    await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+    for ending in endings:
+        ending.cancel()
+    server.admission.is_draining = True
+    service.hang_up()
     await server.stop()
     service.engine.stop()
-    thread.join(timeout=10)
+    thread.join(0 if died.is_set() else _JOIN_SECONDS)
+    if died.is_set() and thread.is_alive():
+        # An ordinary exit runs clean-up that may wait for whatever the loop is stuck in.
+        os._exit(1)
     if died.is_set():
         raise SystemExit(1)

@@ -1,6 +1,7 @@
 """Starts the service, and stops it on a signal."""
 
 import asyncio
+import gc
 import os
 import sys
 from collections.abc import Callable, Coroutine
@@ -8,11 +9,14 @@ from concurrent.futures import Future
 
 import uvloop
 
-from preprocess_service.engine_link import EngineLink
+from preprocess_service.engines import Engines
+from preprocess_service.metrics import FrontMetrics, relay_engine_metrics
 from tandem.errors import StartupError
+from tandem.metrics import publish
 from tandem.serving import Server, stop_on_signals
 from tandem.settings.listen import ListenSettings
 from tandem.settings.preprocess import PreprocessSettings
+from tandem.transport import Addresses
 from tandem.v1.generation_pb2_grpc import add_GenerationServiceServicer_to_server
 
 _SERVICE_NAME = "tandem.v1.GenerationService"
@@ -24,14 +28,16 @@ def run(
     settings: PreprocessSettings,
     on_ready: Callable[[str], None],
     *,
-    start_engine: Callable[[], Future[str]] | None = None,
+    start_engine: Callable[[], Future[Addresses]] | None = None,
 ) -> None:
-    """Blocks until SIGINT or SIGTERM. Calls `on_ready` after one try at the engine, whether or not it answered.
+    """Blocks until SIGINT or SIGTERM. Calls `on_ready` after one try at each engine, whether or not it answered.
 
-    `start_engine` launches an engine for this service alone, and gives its address once it is healthy.
+    `start_engine` launches an engine for this service alone, and gives its addresses once it is healthy.
     """
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        server = runner.run(_take_port(listen))
+        server = runner.run(_take_ports(listen, settings))
+        metrics = FrontMetrics() if server.metrics_address else None
+        engines = Engines(settings, metrics, server.set_serving)
         own_engine = start_engine() if start_engine else None
 
         _stay_light()
@@ -39,29 +45,35 @@ def run(
         from preprocess_service.servicer import GenerationServicer
         from tandem.checkpoint import find_checkpoint
 
-        link = EngineLink(server.set_serving)
-        pipeline = Pipeline(find_checkpoint(model, weights=False), settings, link)
-        add_GenerationServiceServicer_to_server(GenerationServicer(pipeline, settings.max_batch_size), server.grpc)
+        pipeline = Pipeline(find_checkpoint(model, weights=False), settings, server, engines, metrics)
+        servicer = GenerationServicer(pipeline, settings.max_batch_size, settings.batch_concurrency)
+        add_GenerationServiceServicer_to_server(servicer, server.grpc)
+        if metrics:
+            publish(lambda: metrics.read(server, engines))
+        # What exists now lives as long as the process, and a full collection of it would stall every stream.
+        gc.freeze()
 
         async def connect() -> None:
-            address = await asyncio.wrap_future(own_engine) if own_engine else settings.engine
-            if address:
-                await link.start(address, pipeline.vocabulary.fingerprint)
-            if own_engine and link.problem:
-                raise StartupError(link.problem)
+            own = await asyncio.wrap_future(own_engine) if own_engine else None
+            await engines.start(pipeline.vocabulary.fingerprint, own.grpc if own else None)
+            if own and engines.problem:
+                raise StartupError(engines.problem)
+            if own and (relayed := own.metrics):
+                publish(lambda: relay_engine_metrics(relayed))
+            server.announce_metrics()
             on_ready(server.address)
 
         try:
-            runner.run(_serve(server, link, connect))
+            runner.run(_serve(server, engines, connect))
         finally:
             pipeline.close()
 
 
-async def _take_port(listen: ListenSettings) -> Server:
-    return Server(_SERVICE_NAME, listen.host, listen.port)
+async def _take_ports(listen: ListenSettings, settings: PreprocessSettings) -> Server:
+    return Server(_SERVICE_NAME, "tandem-preprocess", listen, settings.max_requests)
 
 
-async def _serve(server: Server, link: EngineLink, connect: Callable[[], Coroutine[None, None, None]]) -> None:
+async def _serve(server: Server, engines: Engines, connect: Callable[[], Coroutine[None, None, None]]) -> None:
     stop = asyncio.Event()
     stop_on_signals(stop)
     await server.start(serving=False)
@@ -73,8 +85,10 @@ async def _serve(server: Server, link: EngineLink, connect: Callable[[], Corouti
                 break
     finally:
         connecting.cancel()
+        await server.drain()
+        # This ends the requests that are left with a status that says why.
+        await engines.close()
         await server.stop()
-        await link.close()
 
 
 def _stay_light() -> None:

@@ -1,40 +1,56 @@
-"""The path of a request, whichever front it came through: preprocess, submit, relay."""
+"""The path of a request, whichever front it came through: admit, preprocess, submit, relay."""
 
 import asyncio
 import secrets
 import time
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from typing import TypeVar
 
 import grpc
 
 from preprocess_service.detokenize import StreamDecoder, detokenize
-from preprocess_service.engine_link import EngineLink
-from preprocess_service.mailbox import Mailbox
+from preprocess_service.engines import Engines
+from preprocess_service.metrics import FrontMetrics
 from preprocess_service.prompts.checks import check_range
 from preprocess_service.prompts.preprocessor import Preprocessor
+from preprocess_service.relay import Relay
 from tandem.checkpoint import Checkpoint
-from tandem.errors import FieldError
+from tandem.errors import FieldError, RequestError
+from tandem.keys import Caller, scope_inputs
+from tandem.observing import Observation
+from tandem.serving import Server
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.v1.engine_pb2 import EngineRequest
-from tandem.v1.generation_pb2 import DetokenizeRequest, GenerateRequest
+from tandem.v1.generation_pb2 import DetokenizeRequest, GenerateRequest, GetModelInfoResponse
 from tandem.v1.inputs_pb2 import ProcessorInputs, Prompt
-from tandem.v1.outputs_pb2 import GenerateResponse
+from tandem.v1.outputs_pb2 import GenerateResponse, Usage
 from tandem.vocabulary import load_vocabulary
+
+T = TypeVar("T")
 
 _MAX_REQUEST_ID_LENGTH = 256
 _LIGHT_PROMPT_BYTES = 64 * 1024
 
 
 class Pipeline:
-    def __init__(self, checkpoint: Checkpoint, settings: PreprocessSettings, link: EngineLink) -> None:
+    """A front calls `identify` first. The other methods apply the limits, and record metrics, traces and logs."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: PreprocessSettings,
+        server: Server,
+        engines: Engines,
+        metrics: FrontMetrics | None,
+    ) -> None:
         tokenizer = checkpoint.load_tokenizer()
         self.vocabulary = load_vocabulary(checkpoint, tokenizer)
-        self.link = link
+        self.server = server
+        self._settings, self._engines, self._metrics = settings, engines, metrics
         self._model = checkpoint.name
-        self._max_ids = settings.max_prompt_length
         self._preprocessor = Preprocessor(checkpoint, tokenizer, self.vocabulary, settings)
         # Two pools, so that an ordinary prompt never queues behind a video or a book.
         self._light = ThreadPoolExecutor(2, "light")
@@ -44,65 +60,125 @@ class Pipeline:
         for pool in (self._light, self._heavy):
             pool.shutdown(wait=False, cancel_futures=True)
 
-    async def preprocess(self, prompt: Prompt, field: str = "prompt") -> ProcessorInputs:
-        pool = self._light if _is_light(prompt) else self._heavy
-        return await asyncio.get_running_loop().run_in_executor(pool, self._preprocessor.process, prompt, field)
+    def identify(self, authorization: str | None, traceparent: str | None = None) -> Caller:
+        """Takes the values of those two headers. Raises UNAUTHENTICATED."""
+        try:
+            return self.server.keys.identify(authorization, traceparent)
+        except RequestError as error:
+            self.server.observer.results[error.code] += 1
+            raise
+
+    def model_info(self) -> GetModelInfoResponse:
+        """Raises UNAVAILABLE while there is no engine."""
+        return self._engines.require_engine()
+
+    async def preprocess(self, prompt: Prompt, caller: Caller) -> ProcessorInputs:
+        with self.server.admission.place(prompt.ByteSize()):
+            return await self._preprocess(prompt, "prompt", caller)
 
     async def detokenize(self, request: DetokenizeRequest) -> str:
-        if len(request.token_ids) > self._max_ids:
-            raise FieldError("token_ids", f"got {len(request.token_ids)} ids; at most {self._max_ids} are allowed")
+        most = self._settings.max_prompt_length
+        if len(request.token_ids) > most:
+            raise FieldError("token_ids", f"got {len(request.token_ids)} ids; at most {most} are allowed")
 
         def work() -> str:
             ids = list(request.token_ids)
             check_range(ids, len(self.vocabulary.pieces), "token_ids")
             return detokenize(self.vocabulary, ids, keep_special_tokens=request.keep_special_tokens)
 
-        pool = self._light if len(request.token_ids) <= _LIGHT_PROMPT_BYTES else self._heavy
-        return await asyncio.get_running_loop().run_in_executor(pool, work)
+        with self.server.admission.place(request.ByteSize()):
+            return await self._off_loop(work, is_light=len(request.token_ids) <= _LIGHT_PROMPT_BYTES)
 
-    async def generate(self, request: GenerateRequest) -> GenerateResponse:
-        async with aclosing(self.stream(request, streaming=False)) as responses:
+    async def generate(self, request: GenerateRequest, caller: Caller, *, admitted: bool = False) -> GenerateResponse:
+        async with aclosing(self.stream(request, caller, streaming=False, admitted=admitted)) as responses:
             response = await anext(responses)
         response.outputs.sort(key=lambda output: output.index)
         return response
 
     async def stream(
-        self, request: GenerateRequest, *, streaming: bool = True
+        self, request: GenerateRequest, caller: Caller, *, streaming: bool = True, admitted: bool = False
     ) -> AsyncGenerator[GenerateResponse, None]:
-        """Closing the generator, or cancelling its task, cancels the request in the engine."""
-        started = time.perf_counter()
-        request_id = request.request_id or uuid.uuid4().hex
-        mailbox, decoder = Mailbox(streaming=streaming), StreamDecoder()
-        handle = self.link.submit(await self._for_engine(request, request_id), mailbox)
-        preprocess_seconds = time.perf_counter() - started
-        try:
-            last = False
-            while not last:
-                response, last = await mailbox.take()
-                decoder.decode(response, last=last)
-                response.request_id = request_id
-                if last:
-                    response.timings.preprocess_seconds = preprocess_seconds
-                yield response
-        finally:
-            self.link.cancel(handle)
+        """Closing the generator, or cancelling its task, cancels the request in the engine.
 
-    async def _for_engine(self, request: GenerateRequest, request_id: str) -> EngineRequest:
+        With `admitted`, the front holds a place for the request already.
+        """
+        request_id = request.request_id or uuid.uuid4().hex
+        observation = Observation(self.server.observer, "tandem.generate", request_id, caller)
+        outcome, usage, relay = grpc.StatusCode.CANCELLED, None, None
+        try:
+            with self.server.admission.place(0 if admitted else request.ByteSize(), 0 if admitted else 1):
+                relay = self._submit(await self._for_engine(request, request_id, caller), observation, streaming)
+                preprocess_seconds = time.perf_counter() - observation.started
+                if self._metrics:
+                    self._metrics.preprocess.observe(preprocess_seconds)
+                if observation.span:
+                    observation.span.add_phase("preprocess", preprocess_seconds)
+                decoder, last = StreamDecoder(), False
+                while not last:
+                    response, last = await relay.take()
+                    decoder.decode(response, last=last)
+                    response.request_id = request_id
+                    if last:
+                        response.timings.preprocess_seconds = preprocess_seconds
+                        outcome, usage = grpc.StatusCode.OK, response.usage
+                    yield response
+        except Exception as error:
+            outcome = error.code if isinstance(error, RequestError) else grpc.StatusCode.INTERNAL
+            raise
+        finally:
+            if relay:
+                relay.cancel()
+            self._record(observation, outcome, usage, relay)
+
+    def _submit(self, request: EngineRequest, observation: Observation, streaming: bool) -> Relay:
+        return Relay(
+            request,
+            self._engines,
+            observation,
+            self._metrics,
+            streaming=streaming,
+            max_moves=self._settings.max_moves,
+            max_unread_bytes=self.server.listen.max_unread_megabytes * 2**20,
+        )
+
+    def _record(
+        self, observation: Observation, outcome: grpc.StatusCode, usage: Usage | None, relay: Relay | None
+    ) -> None:
+        facts: dict[str, str | int] = {"engine": relay.engine, "moves": relay.moves} if relay else {}
+        if usage is not None:
+            facts |= {name: getattr(usage, name) for name in ("prompt_tokens", "cached_tokens", "generated_tokens")}
+            if self._metrics:
+                self._metrics.prompt_tokens += usage.prompt_tokens
+                self._metrics.generated_tokens += usage.generated_tokens
+                self._metrics.total.observe(time.perf_counter() - observation.started)
+        observation.end(outcome, **facts)
+
+    async def _preprocess(self, prompt: Prompt, field: str, caller: Caller) -> ProcessorInputs:
+        return await self._off_loop(
+            lambda: self._preprocessor.process(prompt, field, caller), is_light=_is_light(prompt)
+        )
+
+    async def _off_loop(self, work: Callable[[], T], *, is_light: bool) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._light if is_light else self._heavy, work)
+
+    async def _for_engine(self, request: GenerateRequest, request_id: str, caller: Caller) -> EngineRequest:
         if len(request_id) > _MAX_REQUEST_ID_LENGTH:
             raise FieldError(
                 "request_id", f"got {len(request_id)} characters; at most {_MAX_REQUEST_ID_LENGTH} are allowed"
             )
         if request.WhichOneof("input") is None:
             raise FieldError("prompt", "is not set; a request needs prompt or inputs")
-        served = self.link.require_engine().model
+        served = self.model_info().model
         if request.model not in ("", served, self._model):
             problem = f"got {request.model[:200]!r}; this server has {served!r}"
             raise FieldError("model", problem, grpc.StatusCode.NOT_FOUND)
-        inputs = await self.preprocess(request.prompt) if request.HasField("prompt") else request.inputs
+        inputs = request.inputs
+        if request.HasField("prompt"):
+            inputs = await self._preprocess(request.prompt, "prompt", caller)
         negative = request.negative_inputs if request.HasField("negative_inputs") else None
         if request.HasField("negative_prompt"):
-            negative = await self.preprocess(request.negative_prompt, "negative_prompt")
-        return EngineRequest(
+            negative = await self._preprocess(request.negative_prompt, "negative_prompt", caller)
+        message = EngineRequest(
             inputs=inputs,
             negative_inputs=negative,
             config=request.config,
@@ -110,6 +186,8 @@ class Pipeline:
             request_id=request_id,
             random_key=secrets.randbits(64),
         )
+        scope_inputs(message, caller)
+        return message
 
 
 def _is_light(prompt: Prompt) -> bool:

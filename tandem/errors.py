@@ -1,6 +1,7 @@
 """Failures that reach a caller or an operator."""
 
 import logging
+import random
 from collections.abc import Iterable
 
 import grpc
@@ -42,6 +43,20 @@ class RequestError(Exception):
         logger.error("A request failed unexpectedly", exc_info=error)
         return RequestError(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}")
 
+    @staticmethod
+    def shutting_down() -> "RequestError":
+        return RequestError(grpc.StatusCode.UNAVAILABLE, "This server is shutting down")
+
+    @property
+    def retry_seconds(self) -> float | None:
+        """How long to wait before another try, if the server was too busy."""
+        return read_retry_seconds(self.details)
+
+    @property
+    def is_transient(self) -> bool:
+        """Whether another server might take the same request."""
+        return self.code == grpc.StatusCode.UNAVAILABLE or self.retry_seconds is not None
+
     def to_failure(self) -> Failure:
         return Failure(code=self.code.value[0], message=self.message, details=self.details)
 
@@ -62,6 +77,22 @@ class FieldError(RequestError):
         detail = any_pb2.Any()
         detail.Pack(error_details_pb2.BadRequest(field_violations=[violation]))
         super().__init__(code, f"{field}: {problem}", [detail])
+
+
+def overloaded(problem: str) -> RequestError:
+    retry = error_details_pb2.RetryInfo()
+    # Spread out, so that the callers who were refused together do not return together.
+    retry.retry_delay.FromMilliseconds(random.randint(500, 1500))
+    detail = any_pb2.Any()
+    detail.Pack(retry)
+    return RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem, [detail])
+
+
+def read_retry_seconds(details: Iterable[any_pb2.Any]) -> float | None:
+    retry = error_details_pb2.RetryInfo()
+    if any(detail.Unpack(retry) for detail in details):
+        return float(retry.retry_delay.ToMilliseconds() / 1000)
+    return None
 
 
 def unimplemented(field: str) -> FieldError:

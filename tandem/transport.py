@@ -1,19 +1,37 @@
 """Channel options that servers and clients must agree on."""
 
+from typing import NamedTuple
+
 DEFAULT_PORT = 50051
 MAX_MESSAGE_BYTES = 256 * 2**20
 
-_SIZES = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES), ("grpc.max_send_message_length", MAX_MESSAGE_BYTES)]
+# With GetModelInfo, an engine tells its preprocessors these. They concern the one hop, so they are not in the message.
+DRAINING_TRAILER = "tandem-draining"
+MAX_MESSAGE_TRAILER = "tandem-max-message-bytes"
 
-CHANNEL_OPTIONS = _SIZES
-SERVER_OPTIONS = [
-    *_SIZES,
-    # gRPC would otherwise let a second server share the port, and split the traffic silently.
-    ("grpc.so_reuseport", 0),
-    # Accept keepalive pings at any rate, on calls that are silent for long too.
-    ("grpc.http2.max_ping_strikes", 0),
-    ("grpc.keepalive_permit_without_calls", 1),
-]
+# Each server has its own limits on what it takes and on what it sends, so callers add none.
+CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
+
+
+class Addresses(NamedTuple):
+    grpc: str
+    metrics: str | None
+
+
+def server_options(max_message_bytes: int = MAX_MESSAGE_BYTES) -> list[tuple[str, int]]:
+    return [
+        ("grpc.max_receive_message_length", max_message_bytes),
+        # gRPC would otherwise let a second server share the port, and split the traffic silently.
+        ("grpc.so_reuseport", 0),
+        # Accept keepalive pings at any rate, on calls that are silent for long too.
+        ("grpc.http2.max_ping_strikes", 0),
+        ("grpc.keepalive_permit_without_calls", 1),
+        # A caller whose machine vanished would otherwise keep its place for two hours.
+        ("grpc.keepalive_time_ms", 60_000),
+        # Past 1,000 calls that await a handler, gRPC cancels new ones. Admission refuses them with a reason instead.
+        ("grpc.server.max_pending_requests", 20_000),
+        ("grpc.server.max_pending_requests_hard_limit", 30_000),
+    ]
 
 
 def join_address(host: str, port: int) -> str:

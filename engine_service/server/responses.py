@@ -1,27 +1,23 @@
 """Writes the engine's reports and its description as messages."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from engine_service.cache.pool import BLOCK_TOKENS
-from engine_service.decoding.output import Logprobs
+from engine_service.decoding.output import Delta, Logprobs
 from engine_service.engine import Engine
 from engine_service.server.config import write_config
 from engine_service.task import Report, Summary
 from tandem.v1 import generation_pb2, inputs_pb2
 from tandem.v1 import outputs_pb2 as pb
 
+_ENTRY_BYTES = 20
 
-def add_report(response: pb.GenerateResponse, report: Report, pieces: list[bytes]) -> None:
-    """Adds to what the response holds already, so that a slow reader gets several steps in one message."""
-    outputs = response.outputs
-    known = {output.index: output for output in outputs} if len(outputs) else None
-    for delta in report.deltas:
-        output = known.get(delta.index) if known else None
-        if output is None:
-            output = outputs.add(index=delta.index, token_ids=delta.tokens, text_bytes=delta.text)
-        else:
-            output.token_ids.extend(delta.tokens)
-            output.text_bytes += delta.text
+
+def add_reports(response: pb.GenerateResponse, reports: list[Report], pieces: list[bytes]) -> None:
+    """Joins them by output, so that a slow reader gets several steps in one message."""
+    for delta in reports[0].deltas if len(reports) == 1 else _joined(reports):
+        output = response.outputs.add(index=delta.index, token_ids=delta.tokens, text_bytes=delta.text)
         if delta.logprobs:
             _add_logprobs(output.logprobs, delta.logprobs, pieces)
         if delta.finish_reason is not None:
@@ -32,10 +28,33 @@ def add_report(response: pb.GenerateResponse, report: Report, pieces: list[bytes
             output.language = delta.language
         for segment in delta.segments:
             output.segments.add(**segment._asdict())
-    if report.prompt_logprobs:
-        _add_logprobs(response.prompt_logprobs, report.prompt_logprobs, pieces)
-    if report.summary is not None:
-        _add_summary(response, report.summary)
+    for report in reports:
+        if report.prompt_logprobs:
+            _add_logprobs(response.prompt_logprobs, report.prompt_logprobs, pieces)
+    if reports[-1].summary is not None:
+        _add_summary(response, reports[-1].summary)
+
+
+def estimate_bytes(report: Report) -> int:
+    """About what the report takes in a message."""
+    lists = [report.prompt_logprobs, *(delta.logprobs for delta in report.deltas)]
+    entries = sum(len(each) * (1 + len(each[0].top)) for each in lists if each)
+    return _ENTRY_BYTES * (entries + sum(len(delta.tokens) for delta in report.deltas))
+
+
+def _joined(reports: list[Report]) -> Iterable[Delta]:
+    whole: dict[int, Delta] = {}
+    for delta in (delta for report in reports for delta in report.deltas):
+        known = whole.setdefault(delta.index, delta)
+        if known is not delta:
+            known.tokens += delta.tokens
+            known.text += delta.text
+            known.logprobs += delta.logprobs
+            known.segments += delta.segments
+            known.language = delta.language or known.language
+            if delta.finish_reason is not None:
+                known.finish_reason, known.score = delta.finish_reason, delta.score
+    return whole.values()
 
 
 def _add_logprobs(target: Any, entries: list[Logprobs], pieces: list[bytes]) -> None:
@@ -55,7 +74,7 @@ def _add_summary(response: pb.GenerateResponse, summary: Summary) -> None:
 
 
 def describe(engine: Engine) -> generation_pb2.GetModelInfoResponse:
-    assembly, scheduler = engine.assembly, engine.scheduler
+    assembly = engine.assembly
     checkpoint, model = assembly.main.checkpoint, assembly.main.model
     modalities = [inputs_pb2.MODALITY_IMAGE, inputs_pb2.MODALITY_VIDEO] if model.images else []
     return generation_pb2.GetModelInfoResponse(
@@ -72,15 +91,20 @@ def describe(engine: Engine) -> generation_pb2.GetModelInfoResponse:
         plugins=assembly.plugins.names,
         deterministic=assembly.deterministic,
         bos_token_id=assembly.bos_token_id,
-        load=generation_pb2.EngineLoad(
-            running_requests=len(scheduler.running),
-            waiting_requests=len(scheduler.waiting),
-            cache_blocks=sum(each.pool.capacity for each in assembly.models),
-            held_blocks=sum(each.pool.held for each in assembly.models),
-            block_tokens=BLOCK_TOKENS,
-            cache_bytes=sum(each.storage.resident_bytes for each in assembly.models),
-            steps=engine.steps,
-            preemptions=scheduler.preemptions,
-            restored_blocks=sum(each.storage.restored_blocks for each in assembly.models),
-        ),
+        load=read_load(engine),
+    )
+
+
+def read_load(engine: Engine) -> generation_pb2.EngineLoad:
+    assembly, scheduler = engine.assembly, engine.scheduler
+    return generation_pb2.EngineLoad(
+        running_requests=len(scheduler.running),
+        waiting_requests=len(scheduler.waiting),
+        cache_blocks=sum(each.pool.capacity for each in assembly.models),
+        held_blocks=sum(each.pool.held for each in assembly.models),
+        block_tokens=BLOCK_TOKENS,
+        cache_bytes=sum(each.storage.resident_bytes for each in assembly.models),
+        steps=engine.steps,
+        preemptions=scheduler.preemptions,
+        restored_blocks=sum(each.storage.restored_blocks for each in assembly.models),
     )

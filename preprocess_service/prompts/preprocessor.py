@@ -15,6 +15,7 @@ from preprocess_service.prompts.tokenize import TextTokenizer
 from preprocess_service.prompts.tokens import Cut, TokenReader, Tokens, read_cut
 from tandem.checkpoint import Checkpoint
 from tandem.errors import FieldError
+from tandem.keys import Caller
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.v1 import inputs_pb2 as pb
 from tandem.vocabulary import Vocabulary
@@ -29,6 +30,7 @@ class _Options:
     cut: Cut | None
     media: MediaOptions
     salt: str | None
+    caller: Caller
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Preprocessor:
         self._placeholders = Placeholders(vision, self._tokenizer) if vision else None
         self._chat = ChatTemplate(checkpoint, tokenizer, settings.chat_template, longest, takes_parts=bool(vision))
 
-    def process(self, prompt: pb.Prompt, field: str) -> pb.ProcessorInputs:
+    def process(self, prompt: pb.Prompt, field: str, caller: Caller) -> pb.ProcessorInputs:
         tokenization = prompt.tokenization
         options = _Options(
             field,
@@ -76,6 +78,7 @@ class Preprocessor:
             cut=read_cut(tokenization, f"{field}.tokenization", chat=prompt.HasField("chat")),
             media=self._media.read_options(prompt.mm_processor_kwargs, f"{field}.mm_processor_kwargs"),
             salt=prompt.cache_salt if prompt.HasField("cache_salt") else None,
+            caller=caller,
         )
         kind = prompt.WhichOneof("kind")
         if kind in ("chat", "encoder_decoder") and prompt.media:
@@ -237,7 +240,7 @@ class Preprocessor:
         """Stops as soon as the media alone cannot fit."""
         items: list[MediaItem] = []
         for item, name in media:
-            items.append(self._media.load(item, name, options.media, options.salt))
+            items.append(self._media.load(item, name, options.media, options.caller.scoped(options.salt)))
             if room and self._media.vision:
                 needed = sum(each.tiles for each in items) * self._media.vision.tile_tokens
                 if needed > room.tokens:

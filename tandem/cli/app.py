@@ -12,6 +12,6 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(with_flags(services.serve, without={"engine"}))
+app.command()(with_flags(services.serve, without=services.NOT_FOR_SERVE))
 for command in (services.engine, services.preprocess, calls.generate, calls.chat, calls.info):
     app.command()(with_flags(command))

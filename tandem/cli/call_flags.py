@@ -1,7 +1,8 @@
 """The flags of the commands that call a server."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -13,6 +14,22 @@ from tandem.transport import DEFAULT_PORT
 class Connection:
     target: Annotated[str, Option(help="The server's HOST:PORT.")] = f"127.0.0.1:{DEFAULT_PORT}"
     timeout: Annotated[float | None, Option(help="Seconds to allow each call.")] = None
+    api_key: Annotated[str | None, Option(help="The key to present. Prefer the variable: `ps` shows flags.")] = field(
+        default=None, repr=False
+    )
+    api_key_file: Annotated[Path | None, Option(help="A file that holds the key.")] = None
+    tls: Annotated[bool, Option("--tls", help="Connect over TLS. The other --tls flags imply it.")] = False
+    tls_ca: Annotated[
+        Path | None, Option(help="The authorities that sign the server's certificate. Default: the public ones.")
+    ] = None
+    tls_cert: Annotated[Path | None, Option(help="The certificate to present, for mutual TLS.")] = None
+    tls_key: Annotated[Path | None, Option(help="The private key of --tls-cert.")] = None
+
+    @property
+    def security(self) -> dict[str, Any]:
+        """The client's keywords for keys and TLS."""
+        names = ("api_key", "api_key_file", "tls", "tls_ca", "tls_cert", "tls_key")
+        return {name: getattr(self, name) for name in names}
 
 
 @dataclass(frozen=True)

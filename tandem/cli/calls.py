@@ -103,7 +103,7 @@ def _client(connection: Connection) -> Iterator["Client"]:
     from tandem_client import Client, TandemError
 
     try:
-        with Client(connection.target, timeout=connection.timeout) as client:
+        with Client(connection.target, timeout=connection.timeout, **connection.security) as client:
             yield client
     except TandemError as error:
         if error.code == grpc.StatusCode.UNAVAILABLE:

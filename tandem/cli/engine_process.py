@@ -14,10 +14,11 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Self
 
-from tandem.cli.terminal import start_logging
 from tandem.errors import StartupError
+from tandem.logs import start_logging
 from tandem.settings.engine import EngineSettings
 from tandem.settings.listen import ListenSettings
+from tandem.transport import Addresses
 
 _STOP_SECONDS = 5.0
 
@@ -25,14 +26,14 @@ _STOP_SECONDS = 5.0
 class EngineProcess:
     """Leaving the context stops the engine, or raises StartupError if it had failed."""
 
-    def __init__(self, model: str, settings: EngineSettings) -> None:
-        self._arguments = (model, settings)
+    def __init__(self, model: str, listen: ListenSettings, settings: EngineSettings) -> None:
+        self._arguments = (model, listen, settings)
         self._process: subprocess.Popen[bytes] | None = None
         self._failure: str | None = None
         self._stopping = False
 
-    def start(self) -> Future[str]:
-        """Returns at once. The future gives the engine's address when it is healthy."""
+    def start(self) -> Future[Addresses]:
+        """Returns at once. The future gives the engine's addresses when it is healthy."""
         ours, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -43,16 +44,16 @@ class EngineProcess:
                 start_new_session=True,
             )
         ours.send(self._arguments)
-        address: Future[str] = Future()
+        address: Future[Addresses] = Future()
         address.set_running_or_notify_cancel()
         threading.Thread(target=self._watch, args=(self._process, ours, address), daemon=True).start()
         return address
 
-    def _watch(self, process: subprocess.Popen[bytes], connection: Connection, address: Future[str]) -> None:
+    def _watch(self, process: subprocess.Popen[bytes], connection: Connection, address: Future[Addresses]) -> None:
         failure = None
         with suppress(EOFError, OSError):
             report = connection.recv()
-            if isinstance(report, str):
+            if isinstance(report, Addresses):
                 address.set_result(report)
                 report = connection.recv()
             failure = str(report)
@@ -99,13 +100,18 @@ def _stop_when_orphaned(parent: Connection) -> None:
 
 def _run_child(parent: Connection) -> None:
     os.set_inheritable(parent.fileno(), False)
-    model, settings = parent.recv()
+    model, listen, settings = parent.recv()
     threading.Thread(target=_stop_when_orphaned, args=(parent,), daemon=True).start()
-    start_logging()
+    start_logging(listen.log_format)
     from engine_service.main import run
 
+    metrics: list[str] = []
+
+    def announce(address: str) -> None:
+        parent.send(Addresses(address, next(iter(metrics), None)))
+
     try:
-        run(model, ListenSettings(host="127.0.0.1", port=0), settings, parent.send)
+        run(model, listen, settings, announce, on_metrics=metrics.append)
     except StartupError as error:
         # The parent prints it, so that a fault which both services meet is reported once.
         parent.send(error)

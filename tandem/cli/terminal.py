@@ -1,6 +1,5 @@
-"""What reaches the terminal: logs, one-line errors, and text that must not act as escape codes."""
+"""What reaches the terminal: one-line errors, and text that must not act as escape codes."""
 
-import logging
 import os
 import re
 import sys
@@ -23,16 +22,3 @@ def printable(text: str) -> str:
 def fail(message: str) -> NoReturn:
     print(f"Error: {printable(' '.join(message.splitlines()))}", file=sys.stderr, flush=True)
     sys.exit(1)
-
-
-class _PrintableFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
-
-
-def start_logging() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    for package in ("tandem", "preprocess_service", "engine_service"):
-        logging.getLogger(package).setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""What the engine allows in one request."""
+"""What the engine allows: in one request, of all together, and of its own loop."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -20,3 +20,8 @@ class RequestLimits:
         int, Option(help="The longest schema, regex, grammar or list of choices.", min=0)
     ] = 262144
     max_plugins: Annotated[int, Option(help="The most logits processors, and stopping criteria.", min=0)] = 16
+    max_engine_requests: Annotated[int, Option(help="The most requests running or queued in the engine.", min=1)] = 2048
+    max_step_seconds: Annotated[float, Option(help="The engine exits if one step takes longer.", min=1)] = 120
+    max_blocked_seconds: Annotated[
+        float, Option(help="The engine exits if a step waits this long without computing.", min=1)
+    ] = 10

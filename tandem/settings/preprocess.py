@@ -1,6 +1,6 @@
-"""Where the preprocessing service finds its engine, and what it accepts."""
+"""Where the preprocessing service finds its engines, and what it accepts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +10,31 @@ from typer import Option
 @dataclass(frozen=True)
 class PreprocessSettings:
     engine: Annotated[
-        str | None, Option(help="The engine's HOST:PORT. Without one, only Preprocess and Detokenize work.")
+        list[str] | None,
+        Option(help="An engine's HOST:PORT, or a name for several. May be repeated. Generating needs one."),
     ] = None
+    engine_api_key: Annotated[str | None, Option(help="The key to present to engines.")] = field(
+        default=None, repr=False
+    )
+    engine_api_key_file: Annotated[Path | None, Option(help="A file that holds that key.")] = None
+    engine_tls: Annotated[
+        bool, Option("--engine-tls", help="Reach engines over TLS. The other --engine-tls flags imply it.")
+    ] = False
+    engine_tls_ca: Annotated[
+        Path | None, Option(help="The authorities that sign engines' certificates. Default: the public ones.")
+    ] = None
+    engine_tls_cert: Annotated[Path | None, Option(help="The certificate to present to engines.")] = None
+    engine_tls_key: Annotated[Path | None, Option(help="The private key of --engine-tls-cert.")] = None
+    engine_tls_name: Annotated[
+        str | None, Option(help="The name in engines' certificates. Default: the host of --engine.")
+    ] = None
+    resolve_seconds: Annotated[float, Option(help="How often engines' names are looked up.", min=0.1)] = 5
+    engine_timeout_seconds: Annotated[
+        float, Option(help="An engine that is silent for this long counts as lost.", min=0.5)
+    ] = 8
+    max_moves: Annotated[int, Option(help="How often a request may move from a lost engine.", min=0)] = 2
+    max_requests: Annotated[int, Option(help="The most requests in progress in the preprocessor.", min=1)] = 2048
+    batch_concurrency: Annotated[int, Option(help="The most requests of one batch that run at once.", min=1)] = 512
     chat_template: Annotated[Path | None, Option(help="A Jinja file to use in place of the model's template.")] = None
     max_batch_size: Annotated[int, Option(help="The most requests in one GenerateBatch call.", min=1)] = 4096
     max_prompt_length: Annotated[

@@ -10,6 +10,7 @@ import pytest
 import typer
 
 from tandem.cli.app import app
+from tandem.cli.services import NOT_FOR_SERVE
 from tandem.settings.engine import EngineSettings
 from tandem.settings.listen import ListenSettings
 from tandem.settings.preprocess import PreprocessSettings
@@ -26,7 +27,7 @@ def test_every_setting_is_a_flag_and_every_flag_has_a_variable():
     flags = {name: {parameter.name for parameter in command.params} for name, command in commands.items()}
     assert flags["engine"] == names(EngineSettings)
     assert flags["preprocess"] == names(PreprocessSettings)
-    assert flags["serve"] == names(EngineSettings, PreprocessSettings) - {"engine"}
+    assert flags["serve"] == names(EngineSettings, PreprocessSettings) - NOT_FOR_SERVE
     for parameter in (each for command in commands.values() for each in command.params if each.name != "prompt"):
         assert parameter.envvar == "TANDEM_" + parameter.opts[0].lstrip("-").replace("-", "_").upper()
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import grpc
 
-from tandem.transport import SERVER_OPTIONS
+from tandem.transport import server_options
 from tandem.v1 import engine_pb2, engine_pb2_grpc, generation_pb2, outputs_pb2
 from tests.support import services
 
@@ -45,7 +45,7 @@ class ScriptedEngine(engine_pb2_grpc.EngineServiceServicer):
         self.info = generation_pb2.GetModelInfoResponse(
             model="scripted", fingerprint=fingerprint, context_length=256, bos_token_id=1, runtime={"device": "none"}
         )
-        self.port = 0
+        self.host, self.port = "127.0.0.1", 0
         self.reset()
 
     def reset(self):
@@ -55,10 +55,10 @@ class ScriptedEngine(engine_pb2_grpc.EngineServiceServicer):
         return self._submissions.get(timeout=WAIT_SECONDS)
 
     def start(self):
-        self._server = grpc.server(ThreadPoolExecutor(8), options=SERVER_OPTIONS)
+        self._server = grpc.server(ThreadPoolExecutor(8), options=server_options())
         engine_pb2_grpc.add_EngineServiceServicer_to_server(self, self._server)
-        self.port = self._server.add_insecure_port(f"127.0.0.1:{self.port}")
-        self.address = f"127.0.0.1:{self.port}"
+        self.port = self._server.add_insecure_port(f"{self.host}:{self.port}")
+        self.address = f"{self.host}:{self.port}"
         self._server.start()
 
     def stop(self):

@@ -1,6 +1,5 @@
 """What passes between a caller and the engine, with a scripted engine."""
 
-import asyncio
 from pathlib import Path
 
 import grpc
@@ -138,14 +137,14 @@ def test_a_stalled_reader_blocks_nobody_and_its_chunks_are_merged(front, engine)
     assert "".join(chunk.text for chunk in chunks) == "x" * 6_000_000
 
 
-def test_merging_takes_memory_in_proportion_to_the_answer():
-    mailbox, process = Mailbox(streaming=True), psutil.Process()
+async def test_merging_takes_memory_in_proportion_to_the_answer():
+    mailbox, process = Mailbox(streaming=True, max_bytes=10**6), psutil.Process()
     before = process.memory_info().rss
     for _ in range(20_000):
         mailbox.put(outputs_pb2.GenerateResponse(outputs=[{"text_bytes": b"0123456789"}]), last=False)
     # Appending to the message's own field would keep 2 GB of earlier values.
     assert process.memory_info().rss - before < 100e6
-    assert asyncio.run(mailbox.take())[0].outputs[0].text_bytes == b"0123456789" * 20_000
+    assert (await mailbox.take())[0].outputs[0].text_bytes == b"0123456789" * 20_000
 
 
 def test_a_5_megabyte_prompt_is_refused_while_others_stream(front):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -25,11 +26,20 @@ class Service(str):
     def log(self):
         return self.log_file.read_text(errors="replace")
 
+    def metrics(self):
+        """Needs metrics_port=0. Gives each sample's value by its name and labels, as the page spells them."""
+        url = re.search(r"Metrics are at (http://\S+/metrics)", self.log())[1]
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
+            samples = [line.rpartition(" ") for line in page.read().decode().splitlines() if line[:1] != "#"]
+        return {name: float(value) for name, _, value in samples}
+
 
 def environment(overrides=None):
     """This process's variables, without any that would set a flag."""
-    flags = ("TANDEM_HOST", "TANDEM_PORT", "TANDEM_ENGINE", "TANDEM_TARGET", "TANDEM_MODEL")
-    return {name: value for name, value in os.environ.items() if name not in flags} | (overrides or {})
+    flags = ("TANDEM_HOST", "TANDEM_PORT", "TANDEM_ENGINE", "TANDEM_TARGET", "TANDEM_MODEL", "TANDEM_API_KEY")
+    kept = {name: value for name, value in os.environ.items() if name not in flags}
+    # A call that a test left open is not worth waiting for.
+    return kept | {"TANDEM_DRAIN_SECONDS": "2"} | (overrides or {})
 
 
 def as_flags(**values):

@@ -15,6 +15,7 @@ from tandem.v1.inputs_pb2 import ProcessorInputs
 from tandem_client import requests
 from tandem_client.batches import Batch
 from tandem_client.client import DEFAULT_TARGET
+from tandem_client.connection import Security, read_access
 from tandem_client.errors import TandemError, translated_errors
 from tandem_client.options import Options, PromptOptions
 from tandem_client.prompts import Ids, Messages, PromptLike
@@ -99,7 +100,9 @@ class AsyncClient:
         model: str | None = None,
         credentials: grpc.ChannelCredentials | None = None,
         metadata: Sequence[tuple[str, str]] = (),
+        **security: Unpack[Security],
     ) -> None:
+        credentials, metadata = read_access(security, credentials, metadata)
         self._target, self._credentials = str(target), credentials
         self._channel: grpc.aio.Channel | None = None
         self._timeout, self._model, self._metadata = timeout, model, tuple(metadata)

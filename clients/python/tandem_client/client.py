@@ -11,6 +11,7 @@ from tandem.v1.generation_pb2_grpc import GenerationServiceStub
 from tandem.v1.inputs_pb2 import ProcessorInputs
 from tandem_client import requests
 from tandem_client.batches import Batch
+from tandem_client.connection import Security, read_access
 from tandem_client.errors import TandemError, translated_errors
 from tandem_client.options import Options, PromptOptions
 from tandem_client.prompts import Ids, Messages, PromptLike
@@ -69,7 +70,7 @@ class Client:
     """One connection, which any number of threads may share.
 
     `timeout` is the default for every call. With `model`, a server that has another model answers NOT_FOUND.
-    `credentials` and `metadata` are for a proxy that wants TLS or a key.
+    `api_key` and the `tls` options are those of Security. `credentials` and `metadata` are for what they cannot say.
     """
 
     def __init__(
@@ -80,7 +81,9 @@ class Client:
         model: str | None = None,
         credentials: grpc.ChannelCredentials | None = None,
         metadata: Sequence[tuple[str, str]] = (),
+        **security: Unpack[Security],
     ) -> None:
+        credentials, metadata = read_access(security, credentials, metadata)
         if credentials is None:
             self._channel = grpc.insecure_channel(str(target), CHANNEL_OPTIONS)
         else:

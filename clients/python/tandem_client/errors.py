@@ -8,25 +8,29 @@ import grpc
 from google.protobuf import any_pb2
 from google.rpc import error_details_pb2, status_pb2
 
-from tandem.errors import RequestError
+from tandem.errors import RequestError, read_retry_seconds
 from tandem.v1.generation_pb2 import Failure
 
 
 class TandemError(Exception):
-    """`field` is the field of the request at fault, if one is."""
+    """`field` is the field of the request at fault, if one is. A server that is too busy sets `retry_seconds`."""
 
-    def __init__(self, code: grpc.StatusCode, message: str, field: str | None = None) -> None:
-        super().__init__(code, message, field)
+    def __init__(
+        self, code: grpc.StatusCode, message: str, field: str | None = None, retry_seconds: float | None = None
+    ) -> None:
+        super().__init__(code, message, field, retry_seconds)
         self.code = code
         self.message = message
         self.field = field
+        self.retry_seconds = retry_seconds
 
     def __str__(self) -> str:
         return f"{self.code.name}: {self.message}"
 
 
 def from_failure(failure: Failure) -> TandemError:
-    return TandemError(RequestError.from_failure(failure).code, failure.message, _field(failure.details))
+    error = RequestError.from_failure(failure)
+    return TandemError(error.code, failure.message, _field(failure.details), error.retry_seconds)
 
 
 @contextmanager
@@ -40,7 +44,7 @@ def translated_errors() -> Iterator[None]:
 def _from_rpc_error(error: Any) -> TandemError:
     statuses = [value for key, value in error.trailing_metadata() or () if key == "grpc-status-details-bin"]
     details = status_pb2.Status.FromString(statuses[0]).details if statuses else ()
-    return TandemError(error.code(), error.details() or "", _field(details))
+    return TandemError(error.code(), error.details() or "", _field(details), read_retry_seconds(details))
 
 
 def _field(details: Iterable[any_pb2.Any]) -> str | None:

@@ -1,0 +1,64 @@
+"""The engine's Prometheus metrics. Most are read when scraped, and cost the loop nothing."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from engine_service.engine import Engine
+from engine_service.server.responses import read_load
+from engine_service.task import Summary
+from tandem.metrics import Histogram, publish, results_family
+from tandem.serving import Server
+
+_TOKENS = {
+    "prompt_tokens": "Prompt tokens",
+    "cached_tokens": "Prompt tokens that the prefix cache supplied",
+    "generated_tokens": "Generated tokens",
+    "drafted_tokens": "Tokens that a draft proposed",
+    "accepted_tokens": "Drafted tokens that were accepted",
+}
+_GAUGES = {
+    "running_requests": "Requests that hold blocks",
+    "waiting_requests": "Requests in the queue",
+    "cache_blocks": "The capacity of the KV cache",
+    "held_blocks": "Blocks that requests hold",
+    "cache_bytes": "The memory that the KV cache occupies",
+}
+_COUNTERS = {
+    "steps": "Steps of any model",
+    "preemptions": "Times that a request gave up its blocks",
+    "restored_blocks": "Blocks that came back from the offloaded tier",
+}
+
+
+class EngineMetrics:
+    def __init__(self, engine: Engine, server: Server) -> None:
+        self._engine, self._server = engine, server
+        self._tokens: Counter[str] = Counter()
+        self._queue = Histogram("tandem_engine_queue_seconds", "From a request's arrival to its first step")
+        self._prefill = Histogram("tandem_engine_prefill_seconds", "From a request's first step to its first logits")
+        self._decode = Histogram("tandem_engine_decode_seconds", "From a request's first logits to its end")
+        sizes = [2**power for power in range(12)]
+        self._batch = Histogram("tandem_engine_batch_sequences", "Sequences in each step that gave tokens", sizes)
+        publish(self._read)
+
+    def note_step(self) -> None:
+        self._batch.observe(self._engine.assembly.host.load)
+
+    def add(self, summary: Summary) -> None:
+        self._tokens.update(vars(summary.usage), generated_tokens=summary.generated_tokens)
+        self._queue.observe(summary.queue_seconds)
+        self._prefill.observe(summary.prefill_seconds)
+        self._decode.observe(summary.decode_seconds)
+
+    def _read(self) -> Iterator[Metric]:
+        yield from (each.family() for each in (self._queue, self._prefill, self._decode, self._batch))
+        yield results_family("tandem_engine_requests", self._server.observer.results)
+        load = read_load(self._engine)
+        for name, meaning in _GAUGES.items():
+            yield GaugeMetricFamily(f"tandem_engine_{name}", meaning, getattr(load, name))
+        for name, meaning in _COUNTERS.items():
+            yield CounterMetricFamily(f"tandem_engine_{name}", meaning, getattr(load, name))
+        for name, meaning in _TOKENS.items():
+            yield CounterMetricFamily(f"tandem_engine_{name}", f"{meaning}, of finished requests", self._tokens[name])
