@@ -1,6 +1,8 @@
 """Stands before every handler: asks for a key, and turns bytes that are no message into a clear refusal."""
 
-from collections.abc import AsyncIterator, Callable, Iterable
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import grpc
@@ -48,9 +50,19 @@ class Guard(grpc.aio.ServerInterceptor):
         return handler
 
 
+@contextmanager
+def _caller_may_leave() -> Iterator[None]:
+    """A write can fail just before gRPC learns of a cancel, and gRPC would log that as the server's fault."""
+    try:
+        yield
+    except grpc.aio.InternalError:
+        raise asyncio.CancelledError from None
+
+
 def _refusing(error: RequestError) -> Any:
     async def refuse(_: Any, context: Any) -> None:
-        await abort(context, error)
+        with _caller_may_leave():
+            await abort(context, error)
 
     # As a stream, it runs before any message is read.
     return grpc.stream_stream_rpc_method_handler(refuse)
@@ -73,14 +85,16 @@ def _parsing(handler: Any) -> Any:
             yield parse(data)
 
     async def with_one(data: bytes, context: Any) -> Any:
-        try:
-            request = parse(data)
-        except FieldError as error:
-            return await abort(context, error)
-        return await (handler.unary_unary or handler.unary_stream)(request, context)
+        with _caller_may_leave():
+            try:
+                request = parse(data)
+            except FieldError as error:
+                return await abort(context, error)
+            return await (handler.unary_unary or handler.unary_stream)(request, context)
 
     async def with_many(stream: AsyncIterator[bytes], context: Any) -> None:
-        await handler.stream_stream(parse_each(stream), context)
+        with _caller_may_leave():
+            await handler.stream_stream(parse_each(stream), context)
 
     if handler.request_streaming:
         return grpc.stream_stream_rpc_method_handler(with_many, None, handler.response_serializer)
