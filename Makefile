@@ -19,10 +19,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint protos
-	@fresh=$$(mktemp -d) && scripts/generate_stubs.sh $$fresh && \
-		diff -r -x __pycache__ $$fresh/tandem/v1 tandem/v1 || { echo "The stubs are stale: run make stubs"; exit 1; }
+	scripts/generate_stubs.sh --check
 
-stubs:
+stubs:  ## Regenerate the stubs of every language, and docs/api.md
 	scripts/generate_stubs.sh
 
 bench: $(READY)

@@ -3,14 +3,26 @@ from tandem.v1 import config_pb2 as _config_pb2
 from tandem.v1 import inputs_pb2 as _inputs_pb2
 from tandem.v1 import outputs_pb2 as _outputs_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class ToolMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TOOL_MODE_UNSPECIFIED: _ClassVar[ToolMode]
+    TOOL_MODE_AUTO: _ClassVar[ToolMode]
+    TOOL_MODE_NONE: _ClassVar[ToolMode]
+    TOOL_MODE_REQUIRED: _ClassVar[ToolMode]
+TOOL_MODE_UNSPECIFIED: ToolMode
+TOOL_MODE_AUTO: ToolMode
+TOOL_MODE_NONE: ToolMode
+TOOL_MODE_REQUIRED: ToolMode
+
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "inputs", "config", "negative_prompt", "negative_inputs", "output", "request_id", "model")
+    __slots__ = ("prompt", "inputs", "config", "negative_prompt", "negative_inputs", "output", "request_id", "model", "tool_choice")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +31,7 @@ class GenerateRequest(_message.Message):
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CHOICE_FIELD_NUMBER: _ClassVar[int]
     prompt: _inputs_pb2.Prompt
     inputs: _inputs_pb2.ProcessorInputs
     config: _config_pb2.GenerationConfig
@@ -27,7 +40,18 @@ class GenerateRequest(_message.Message):
     output: _outputs_pb2.OutputOptions
     request_id: str
     model: str
-    def __init__(self, prompt: _Optional[_Union[_inputs_pb2.Prompt, _Mapping]] = ..., inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., negative_prompt: _Optional[_Union[_inputs_pb2.Prompt, _Mapping]] = ..., negative_inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., output: _Optional[_Union[_outputs_pb2.OutputOptions, _Mapping]] = ..., request_id: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+    tool_choice: ToolChoice
+    def __init__(self, prompt: _Optional[_Union[_inputs_pb2.Prompt, _Mapping]] = ..., inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., negative_prompt: _Optional[_Union[_inputs_pb2.Prompt, _Mapping]] = ..., negative_inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., output: _Optional[_Union[_outputs_pb2.OutputOptions, _Mapping]] = ..., request_id: _Optional[str] = ..., model: _Optional[str] = ..., tool_choice: _Optional[_Union[ToolChoice, _Mapping]] = ...) -> None: ...
+
+class ToolChoice(_message.Message):
+    __slots__ = ("mode", "name", "single_call")
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SINGLE_CALL_FIELD_NUMBER: _ClassVar[int]
+    mode: ToolMode
+    name: str
+    single_call: bool
+    def __init__(self, mode: _Optional[_Union[ToolMode, str]] = ..., name: _Optional[str] = ..., single_call: bool = ...) -> None: ...
 
 class GenerateBatchRequest(_message.Message):
     __slots__ = ("requests", "config")

@@ -1,4 +1,5 @@
 from tandem.v1 import config_pb2 as _config_pb2
+from tandem.v1 import inputs_pb2 as _inputs_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -16,6 +17,7 @@ class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FINISH_REASON_TIME: _ClassVar[FinishReason]
     FINISH_REASON_CRITERION: _ClassVar[FinishReason]
     FINISH_REASON_CAPACITY: _ClassVar[FinishReason]
+    FINISH_REASON_TOOL_CALLS: _ClassVar[FinishReason]
 
 class DecodingMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -33,6 +35,7 @@ FINISH_REASON_STOP_STRING: FinishReason
 FINISH_REASON_TIME: FinishReason
 FINISH_REASON_CRITERION: FinishReason
 FINISH_REASON_CAPACITY: FinishReason
+FINISH_REASON_TOOL_CALLS: FinishReason
 DECODING_MODE_UNSPECIFIED: DecodingMode
 DECODING_MODE_GREEDY: DecodingMode
 DECODING_MODE_SAMPLE: DecodingMode
@@ -74,7 +77,7 @@ class GenerateResponse(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., mode: _Optional[_Union[DecodingMode, str]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("index", "text", "token_ids", "finish_reason", "score", "logprobs", "text_bytes", "segments", "language")
+    __slots__ = ("index", "text", "token_ids", "finish_reason", "score", "logprobs", "text_bytes", "segments", "language", "tool_calls")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +87,7 @@ class Output(_message.Message):
     TEXT_BYTES_FIELD_NUMBER: _ClassVar[int]
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     LANGUAGE_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     index: int
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -93,7 +97,8 @@ class Output(_message.Message):
     text_bytes: bytes
     segments: _containers.RepeatedCompositeFieldContainer[Segment]
     language: str
-    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., score: _Optional[float] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., text_bytes: _Optional[bytes] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., language: _Optional[str] = ...) -> None: ...
+    tool_calls: _containers.RepeatedCompositeFieldContainer[_inputs_pb2.ToolCall]
+    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., score: _Optional[float] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., text_bytes: _Optional[bytes] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., language: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[_inputs_pb2.ToolCall, _Mapping]]] = ...) -> None: ...
 
 class Segment(_message.Message):
     __slots__ = ("start_seconds", "end_seconds", "text")
