@@ -15,11 +15,12 @@ from engine_service.decoding.transcribe import Speech
 from engine_service.kernels.interface import Kernels
 from engine_service.models.base import Model
 from engine_service.models.families import load_model
-from engine_service.models.weights import weight_files
+from engine_service.models.weights import Shard, weight_files
 from engine_service.plugin_loading import load_plugins
 from engine_service.runtime.backend import choose_kernels
-from engine_service.runtime.capacity import cache_blocks, free_bytes, require_memory
-from engine_service.runtime.served import ServedModel, kv_layout
+from engine_service.runtime.capacity import cache_blocks, free_bytes, kv_layout, require_memory
+from engine_service.runtime.parallel import Followers
+from engine_service.runtime.served import ServedModel
 from tandem.checkpoint import Checkpoint, find_checkpoint, first_line
 from tandem.errors import StartupError
 from tandem.settings.engine import CacheKind, EngineSettings, Precision
@@ -71,14 +72,18 @@ def _assemble(model_name: str, settings: EngineSettings) -> Assembly:
     for other in checkpoints[1:]:
         _check_draft(checkpoint, vocabulary, other)
 
-    models = [_load(each, kernels, precision) for each in checkpoints]
+    followers = Followers(checkpoint, settings, kernels.device) if settings.tensor_parallel > 1 else None
+    # A draft model is small, and stays whole on the first rank.
+    models = [_load(checkpoint, kernels, precision, Shard(0, settings.tensor_parallel))]
+    models += [_load(other, kernels, precision, Shard()) for other in checkpoints[1:]]
     block_bytes = sum(kv_layout(model, kernels, settings).block_bytes for model in models)
     blocks = cache_blocks(settings, block_bytes, checkpoint.context_length, kernels.device)
     logger.info(
         "Preparing a cache of %d tokens (%.2f GB), and the step", blocks * BLOCK_TOKENS, blocks * block_bytes / 1e9
     )
     served = [
-        ServedModel(each, model, kernels, settings, blocks) for each, model in zip(checkpoints, models, strict=True)
+        ServedModel(each, model, kernels, settings, blocks, followers if each is checkpoint else None)
+        for each, model in zip(checkpoints, models, strict=True)
     ]
     is_lossy = precision is not Precision.EXACT or settings.cache is CacheKind.QUANTIZED
     for each in served:
@@ -93,18 +98,20 @@ def _assemble(model_name: str, settings: EngineSettings) -> Assembly:
         host.draft_reads_media = (draft.model.images, draft.model.audio) == (model.images, model.audio)
     generation = generation_settings(checkpoint)
     bos = generation.get("bos_token_id", tokenizer.bos_token_id)
+    defaults = model_defaults(generation, host.vocab_size, has_encoder=model.encoder is not None)
     return Assembly(
         settings=settings,
         main=main,
         draft=draft,
         host=host,
-        defaults=model_defaults(generation, has_encoder=model.encoder is not None),
+        defaults=defaults,
         bos_token_id=bos,
         speech=Speech.from_settings(generation, model.audio.window_frames) if model.audio else None,
         plugins=plugins,
         grammars=GrammarCompiler(vocabulary, tokenizer),
         runtime=_describe(main, precision, settings),
-        deterministic=kernels.batch_invariant and model.batch_invariant,
+        # The order in which three or more ranks are summed depends on a row's place in the step.
+        deterministic=kernels.batch_invariant and model.batch_invariant and settings.tensor_parallel <= 2,
         draws_as_torch=precision is Precision.EXACT and kernels.device.type == "cpu",
     )
 
@@ -113,14 +120,14 @@ def _stored_bytes(checkpoint: Checkpoint) -> int:
     return sum(file.stat().st_size for file in weight_files(checkpoint))
 
 
-def _load(checkpoint: Checkpoint, kernels: Kernels, precision: Precision) -> Model:
+def _load(checkpoint: Checkpoint, kernels: Kernels, precision: Precision, shard: Shard) -> Model:
     size = _stored_bytes(checkpoint)
     logger.info("Loading %s (%.2f GB)", checkpoint.name, size / 1e9)
     stored_width = (getattr(checkpoint.config, "dtype", None) or torch.float32).itemsize
     width = {Precision.HALF: 2, Precision.INT8: 1}.get(precision, stored_width)
-    needed = size * width // stored_width
+    needed = size * width // stored_width // shard.ranks
     require_memory(needed, free_bytes(kernels.device), "the weights need", "try a smaller model or --precision int8")
-    return load_model(checkpoint, kernels)
+    return load_model(checkpoint, kernels, shard)
 
 
 def _check_draft(main: Checkpoint, vocabulary: Vocabulary, draft: Checkpoint) -> None:
@@ -139,13 +146,14 @@ def _draft_cost(main: ServedModel, draft: ServedModel) -> float:
 
 def _describe(main: ServedModel, precision: Precision, settings: EngineSettings) -> dict[str, str]:
     kernels = main.kernels
-    step = main.runners[main.lane].compiled_to
+    step = main.compiled_to
     runtime = {
         "device": kernels.device.type,
         "precision": precision.value,
         "kernels": kernels.name,
         "compiled": str(step != "eager").lower(),
         "step": step,
+        "tensor_parallel": str(settings.tensor_parallel),
         "step_tokens": str(main.lane.step_rows),
         "cache": settings.cache.value,
         "cache_tokens": str(main.pool.capacity * BLOCK_TOKENS),

@@ -1,6 +1,7 @@
 """The engine's loop: plans a step, runs it, lets each strategy choose, and reports."""
 
 import contextlib
+import gc
 import queue
 import time
 from collections.abc import Callable
@@ -34,6 +35,8 @@ class Engine:
         self._selecting: dict[Task, Choose | Rank | Likeliest] = {}
         self._reports: list[Report] = []
         self._stopped = False
+        # A step makes thousands of short-lived objects and no cycles, so frequent collections find nothing.
+        gc.set_threshold(50_000, 20, 20)
 
     def submit(self, task: Task) -> None:
         self._inbox.put(lambda: self._start(task))

@@ -46,7 +46,7 @@ class Checkpoint:
         from transformers import CONFIG_MAPPING
 
         values = self.read_json("config.json")
-        model_type = values.get("model_type")
+        model_type = values.get("model_type", "")
         if model_type not in CONFIG_MAPPING:
             raise StartupError(f"{self.name} cannot be served: transformers knows no model type {model_type!r}")
         try:

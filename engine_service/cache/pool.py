@@ -79,6 +79,9 @@ class BlockPool:
     def is_shared(self, block: int) -> bool:
         return self._references[block] > 1
 
+    def is_private(self, block: int) -> bool:
+        return self._references[block] == 1 and block not in self._key_of
+
     def make_writable(self, block: int) -> int:
         """Returns the block to write in place of one that the caller holds: a copy, if it is shared."""
         if not self.is_shared(block):

@@ -119,7 +119,11 @@ class Sequence:
         `planned` has the blocks that the sequences reserved before this one will have filled by the time it runs.
         """
         length, pool = len(self.tokens), self.lane.pool
-        if self.cached > length - keep:
+        if 0 < self.cached == length - keep < length <= BLOCK_TOKENS * len(self.blocks):
+            # Most steps write one more token into a block of the sequence's own.
+            if pool.is_private(self.blocks[self.cached // BLOCK_TOKENS]):
+                return True
+        elif self.cached > length - keep:
             self._rewind(length - keep)
         fresh = self.cached == 0
         if fresh:

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from engine_service.decoding.options import Ids, Options
+from engine_service.decoding.ranges import check_values
 from tandem.checkpoint import Checkpoint
+from tandem.errors import FieldError, StartupError
+from tandem.settings.limits import RequestLimits
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +28,8 @@ def _ids(value: Any) -> Ids:
 _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("eos_token_id", "forced_bos_token_id", "forced_eos_token_id"), _ids),
     **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens"), _ids),
+    # Some checkpoints write -1 for "off", as other servers do.
+    "top_k": lambda value: max(value, 0),
     "stop_strings": lambda value: (value,) if isinstance(value, str) else tuple(value),
     "bad_words_ids": lambda value: tuple(map(tuple, value)),
     "sequence_bias": lambda value: tuple((tuple(ids), bias) for ids, bias in value),
@@ -43,13 +48,18 @@ def generation_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def model_defaults(settings: dict[str, Any], *, has_encoder: bool) -> Options:
+def model_defaults(settings: dict[str, Any], vocab_size: int, *, has_encoder: bool) -> Options:
     for name in _UNSERVED:
         if settings.get(name):
             logger.warning("The model's generation_config.json sets %s, which is not served", name)
     names = {field.name for field in dataclasses.fields(Options)} - _NOT_INHERITED
-    values = {name: _READERS.get(name, lambda value: value)(settings[name]) for name in names & settings.keys()}
-    values["decoder_start_token_id"] = (
-        settings.get("decoder_start_token_id", settings.get("bos_token_id")) if has_encoder else None
-    )
+    start = {"decoder_start_token_id": settings["bos_token_id"]} if "bos_token_id" in settings else {}
+    given = {name: value for name, value in (start | settings).items() if name in names}
+    if not has_encoder:
+        given.pop("decoder_start_token_id", None)
+    try:
+        values = {name: _READERS.get(name, lambda value: value)(value) for name, value in given.items()}
+        check_values(values, vocab_size, RequestLimits())
+    except (FieldError, TypeError, ValueError) as error:
+        raise StartupError(f"The model's generation_config.json is not valid: {error}") from error
     return Options(**values)

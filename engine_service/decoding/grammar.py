@@ -70,8 +70,9 @@ def _source(constraint: Constraint) -> str:
     if kind == "json_schema":
         if not isinstance(json.loads(value), dict):
             raise ValueError("must be a JSON object")
-        # Unbounded whitespace lets a model pad for ever.
-        return LLMatcher.grammar_from_json_schema(value, defaults={"whitespace_pattern": r"[ \n\t]{1,40}"})
+        # Free whitespace would let a model pad for ever.
+        spacing: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+        return LLMatcher.grammar_from_json_schema(value, defaults=spacing)
     return LLMatcher.grammar_from_regex(value) if kind == "regex" else LLMatcher.grammar_from_lark(value)
 
 

@@ -108,6 +108,8 @@ class Output:
         delta.tokens.append(token)
         delta.text += text
         if logprobs is not None:
+            if not isinstance(logprobs, Logprobs):
+                raise TypeError(f"logprobs must be Logprobs, not {type(logprobs).__name__}")
             self.logprobs.append(logprobs)
             delta.logprobs.append(logprobs)
 

@@ -139,6 +139,7 @@ class Request:
         top, tokens = self.output_options.prompt_logprobs, self.prompt.tokens
         if top is None:
             return
+        self.prompt.cached_tokens = 0
         sequence = self.sequences.open(self.host.lane, self.prompt)
         sequence.truncate(0)
         for start in range(0, len(tokens) - 1, _SCORED_AT_ONCE):

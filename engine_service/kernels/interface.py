@@ -127,6 +127,11 @@ class Kernels(ABC):
     def store_kv(self, kv: Tensor, layer: int, rows: PagedRows) -> None:
         """Stores keys and values that only other sequences will attend to."""
 
+    def sum_ranks(self, x: Tensor) -> Tensor:
+        """Adds up the shares of all tensor-parallel ranks, in place."""
+        torch.distributed.all_reduce(x)
+        return x
+
     def compile(self, layers: Layers, buffers: RowBuffers, width: int) -> Step:
         return eager_step(layers, buffers)
 

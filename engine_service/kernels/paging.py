@@ -102,9 +102,18 @@ class RowBuffers:
             self._uploaded.synchronize()
         return self._staging
 
+    def snapshot(self) -> np.ndarray:
+        """What was last uploaded, for another rank to `restore`."""
+        return self._host.numpy()[: self._used]
+
+    def restore(self, snapshot: np.ndarray) -> None:
+        self.staging()
+        self._host.numpy()[: len(snapshot)] = snapshot
+        self.upload(len(snapshot) - self._tables_start)
+
     def upload(self, table_entries: int) -> None:
+        used = self._used = self._tables_start + table_entries
         if self._uploaded is not None:
-            used = self._tables_start + table_entries
             self._device[:used].copy_(self._host[:used], non_blocking=True)
             self._uploaded.record()
 

@@ -21,6 +21,10 @@ class Stack(ABC):
     def embed(self, ids: Tensor) -> Tensor:
         """Returns new rows, which the caller may overwrite."""
 
+    def fits(self, vocab_size: int) -> bool:
+        """Whether its weights have the shapes that the kernels will assume."""
+        return True
+
     def embed_media(self, data: NDArray[Any]) -> Tensor:
         raise NotImplementedError
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from engine_service.kernels.interface import Kernels
 from engine_service.models import bart, generic, gpt2, llama, smolvlm, t5, whisper
 from engine_service.models.base import Model
-from engine_service.models.weights import Weights
+from engine_service.models.weights import Shard, Weights
 from tandem.checkpoint import Checkpoint
 from tandem.errors import StartupError
 
@@ -21,8 +21,15 @@ _FAMILIES: dict[str, Callable[[Checkpoint, Weights], Model]] = {
 }
 
 
-def load_model(checkpoint: Checkpoint, kernels: Kernels) -> Model:
+def load_model(checkpoint: Checkpoint, kernels: Kernels, shard: Shard) -> Model:
     config = checkpoint.config
     if getattr(config, "quantization_config", None):
         raise StartupError(f"{checkpoint.name} cannot be served: it is stored quantized; serve the original weights")
-    return _FAMILIES.get(config.model_type, generic.load)(checkpoint, Weights(checkpoint, kernels))
+    if shard.ranks > 1 and config.model_type not in llama.MODEL_TYPES:
+        raise StartupError(f"--tensor-parallel splits only {', '.join(llama.MODEL_TYPES)}, not {config.model_type}")
+    model = _FAMILIES.get(config.model_type, generic.load)(checkpoint, Weights(checkpoint, kernels, shard))
+    if not all(stack.fits(checkpoint.text_config.vocab_size) for stack in (model.decoder, model.encoder) if stack):
+        raise StartupError(
+            f"{checkpoint.name} cannot be served: the shapes of its weights do not match its config.json"
+        )
+    return model

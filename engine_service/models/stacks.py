@@ -12,12 +12,14 @@ from engine_service.kernels.interface import Kernels, Linear, Norm
 from engine_service.kernels.paging import PagedRows
 from engine_service.models.base import Stack
 from engine_service.models.layers import Sublayer, run_sublayers
+from engine_service.models.weights import Shard
 
 
 @dataclass(kw_only=True)
 class LayerStack(Stack):
     kernels: Kernels
     width: int
+    shard: Shard = field(default_factory=Shard)
     embedding: Linear | None = None
     embedding_scale: float = 1.0
     # Learned or fixed, and added to the embeddings.
@@ -26,6 +28,11 @@ class LayerStack(Stack):
     sublayers: list[Sublayer] = field(default_factory=list)
     last_norm: Norm | None = None
     media_tower: Callable[[NDArray[Any]], Tensor] | None = None
+
+    def fits(self, vocab_size: int) -> bool:
+        table = self.embedding
+        has_every_token = table is None or (table.out_features, table.in_features) == (vocab_size, self.width)
+        return has_every_token and all(sublayer.fits(self.width) for sublayer in self.sublayers)
 
     def embed(self, ids: Tensor) -> Tensor:
         if self.embedding is None:
@@ -43,7 +50,7 @@ class LayerStack(Stack):
     def forward(self, hidden: Tensor, rows: PagedRows) -> Tensor:
         if self.first_norm is not None:
             hidden = self.kernels.normalize(hidden, self.first_norm)
-        return run_sublayers(self.kernels, self.sublayers, hidden, rows)
+        return run_sublayers(self.kernels, self.shard, self.sublayers, hidden, rows)
 
 
 @dataclass(kw_only=True)

@@ -1,7 +1,9 @@
 """Reads a checkpoint's tensors and hands them to the kernels."""
 
 import copy
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,6 +22,7 @@ _ACTIVATIONS = {
     "gelu_fast": Activation.GELU_TANH,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
 }
+_ALL = slice(None)
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
@@ -41,11 +44,23 @@ def weight_files(checkpoint: Checkpoint) -> list[Path]:
     return files
 
 
+class Shard(NamedTuple):
+    """Which of the tensor-parallel ranks this is."""
+
+    rank: int = 0
+    ranks: int = 1
+
+    def part(self, count: int, width: int = 1) -> slice:
+        """This rank's share of `count` things that are each `width` wide. Lower ranks take any that are left over."""
+        first, end = (-(-rank * count // self.ranks) for rank in (self.rank, self.rank + 1))
+        return slice(first * width, end * width)
+
+
 class Weights:
     """The tensors under one prefix of their names."""
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
-        self.kernels = kernels
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, shard: Shard) -> None:
+        self.kernels, self.shard = kernels, shard
         self._model, self._prefix = checkpoint.name, ""
         self._files: dict[str, Path] = {}
         for file in weight_files(checkpoint):
@@ -93,20 +108,25 @@ class Weights:
         return Norm(self.floats(f"{name}.weight"), eps, bias, centered)
 
     def linear(
-        self, *names: str, activation: Activation = Activation.NONE, gated: bool = False, transposed: bool = False
+        self,
+        *names: str,
+        activation: Activation = Activation.NONE,
+        gated: bool = False,
+        transposed: bool = False,
+        outputs: Sequence[slice] | None = None,
+        inputs: slice = _ALL,
     ) -> Linear:
-        """Several projections of one input become one product."""
-        parts = [self.tensor(f"{name}.weight") for name in names]
-        parts = [part.T for part in parts] if transposed else parts
-        bias = None
-        if any(f"{name}.bias" in self for name in names):
-            bias = torch.cat(
-                [
-                    self.tensor(f"{name}.bias").float() if f"{name}.bias" in self else torch.zeros(len(part))
-                    for name, part in zip(names, parts, strict=True)
-                ]
-            )
-        return self.kernels.pack(torch.cat(parts) if len(parts) > 1 else parts[0], bias, activation, gated)
+        """Several projections of one input become one product. A rank takes some `outputs` of each, or some `inputs`."""
+        parts, biases = [], []
+        for name, rows in zip(names, outputs or [_ALL] * len(names), strict=True):
+            weight = self.tensor(f"{name}.weight")
+            parts.append((weight.T if transposed else weight)[rows, inputs])
+            # The ranks' shares of the inputs are summed, so only the first may add the bias.
+            has_bias = f"{name}.bias" in self and not inputs.start
+            biases.append(self.tensor(f"{name}.bias")[rows].float() if has_bias else torch.zeros(len(parts[-1])))
+        bias = torch.cat(biases)
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return self.kernels.pack(weight, bias if bias.any() else None, activation, gated)
 
     def embedding_and_head(
         self, table: Tensor, *, tied: bool, bias: Tensor | None = None, name: str = "lm_head"

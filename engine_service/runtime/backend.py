@@ -18,7 +18,7 @@ from tandem.settings.engine import Device, EngineSettings, Precision
 logger = logging.getLogger(__name__)
 
 
-def choose_kernels(settings: EngineSettings, stored: torch.dtype | None) -> tuple[Kernels, Precision]:
+def choose_kernels(settings: EngineSettings, stored: torch.dtype | None, rank: int = 0) -> tuple[Kernels, Precision]:
     on_gpu = settings.device is not Device.CPU and torch.cuda.is_available()
     if settings.device is Device.CUDA and not on_gpu:
         raise StartupError(f"--device cuda needs a GPU, and torch {torch.__version__} finds none")
@@ -28,8 +28,10 @@ def choose_kernels(settings: EngineSettings, stored: torch.dtype | None) -> tupl
     # torch is left with small rows of scores. Its threads would spin against the kernels', and split its sums.
     torch.set_num_threads(1)
     if on_gpu:
+        torch.cuda.set_device(rank)
         return _cuda_kernels(precision, stored), precision
-    return _cpu_kernels(precision, settings.threads or available_cores()), precision
+    threads = max((settings.threads or available_cores()) // settings.tensor_parallel, 1)
+    return _cpu_kernels(precision, threads), precision
 
 
 def available_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:

@@ -6,7 +6,10 @@ import tempfile
 import torch
 
 from engine_service.cache.pool import BLOCK_TOKENS, blocks_for
+from engine_service.kernels.interface import Kernels
+from engine_service.kernels.paging import KVLayout
 from engine_service.memory import available_host_bytes
+from engine_service.models.base import Model
 from engine_service.runtime.storage import DynamicStorage, OffloadedStorage, TensorStorage
 from tandem.errors import StartupError
 from tandem.settings.engine import CacheKind, EngineSettings
@@ -16,6 +19,11 @@ _USEFUL_TOKENS = {"cpu": 2**16, "cuda": 2**21}
 # A CPU's memory is shared with other programs, and a GPU's only with this engine's activations and logits.
 _DEFAULT_SHARE = {"cpu": 0.25, "cuda": 0.8}
 _TIER_CACHES = 4
+
+
+def kv_layout(model: Model, kernels: Kernels, settings: EngineSettings) -> KVLayout:
+    dtype = torch.int8 if settings.cache is CacheKind.QUANTIZED else kernels.dtype
+    return KVLayout(model.layers, model.heads, model.kv_heads, model.head_dim, dtype)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -52,6 +60,9 @@ def make_storage(settings: EngineSettings, blocks: int, block_bytes: int, device
     room = shutil.disk_usage(tempfile.gettempdir()).free if device.type == "cpu" else available_host_bytes()
     if settings.offload_tokens is not None:
         tier = blocks_for(settings.offload_tokens)
+    elif settings.tensor_parallel > 1:
+        # Every rank must arrive at the same size.
+        tier = _TIER_CACHES * blocks
     else:
         tier = max(1, min(_TIER_CACHES * blocks, room // 4 // block_bytes))
     require_memory(

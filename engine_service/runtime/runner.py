@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine_service.cache.prompt import Prompt, Span
 from engine_service.cache.sequence import Lane
-from engine_service.kernels.interface import Kernels, eager_step
+from engine_service.kernels.interface import Kernels, Step
 from engine_service.kernels.paging import RowBuffers
 from engine_service.models.base import Stack
 from engine_service.runtime.packing import pack
@@ -17,12 +17,10 @@ _MEDIA_CACHE_BYTES = 128 * 2**20
 
 
 class Runner:
-    def __init__(self, stack: Stack, kernels: Kernels, lane: Lane, buffers: RowBuffers, *, eager: bool) -> None:
+    def __init__(self, stack: Stack, kernels: Kernels, lane: Lane, buffers: RowBuffers, step: Step) -> None:
         self.lane = lane
         self._stack, self._kernels, self._buffers = stack, kernels, buffers
-        self._step, self.compiled_to = (
-            (eager_step(stack.forward, buffers), "eager") if eager else stack.compile(kernels, buffers)
-        )
+        self._step = step
         # Embedded media by scope and content, least recently used first.
         self._media: OrderedDict[tuple[bytes, bytes], Tensor] = OrderedDict()
         self._media_bytes = 0

@@ -6,27 +6,29 @@ from torch import Tensor
 from engine_service.cache.pool import BLOCK_TOKENS, BlockPool, blocks_for
 from engine_service.cache.prompt import Prompt
 from engine_service.cache.sequence import Lane, SequenceSet
-from engine_service.kernels.interface import Kernels
-from engine_service.kernels.paging import KVLayout, RowBuffers
+from engine_service.kernels.interface import Kernels, eager_step
+from engine_service.kernels.paging import RowBuffers
 from engine_service.models.base import Model, Stack
-from engine_service.runtime.capacity import make_storage
+from engine_service.runtime.capacity import kv_layout, make_storage
+from engine_service.runtime.parallel import Followers
 from engine_service.runtime.runner import Runner
 from engine_service.scheduler import Chunk
 from tandem.checkpoint import Checkpoint
 from tandem.errors import StartupError
-from tandem.settings.engine import CacheKind, EngineSettings
+from tandem.settings.engine import EngineSettings
 
 _STEP_ROWS = {"cpu": 256, "cuda": 2048}
 
 
-def kv_layout(model: Model, kernels: Kernels, settings: EngineSettings) -> KVLayout:
-    dtype = torch.int8 if settings.cache is CacheKind.QUANTIZED else kernels.dtype
-    return KVLayout(model.layers, model.heads, model.kv_heads, model.head_dim, dtype)
-
-
 class ServedModel:
     def __init__(
-        self, checkpoint: Checkpoint, model: Model, kernels: Kernels, settings: EngineSettings, blocks: int
+        self,
+        checkpoint: Checkpoint,
+        model: Model,
+        kernels: Kernels,
+        settings: EngineSettings,
+        blocks: int,
+        followers: Followers | None = None,
     ) -> None:
         self.checkpoint, self.model, self.kernels = checkpoint, model, kernels
         layout = kv_layout(model, kernels, settings)
@@ -44,7 +46,15 @@ class ServedModel:
             else:
                 rows, entries = step_rows, step_rows * min(blocks, blocks_for(context) + blocks_for(source_context))
             buffers = RowBuffers(layout, self.storage.blocks, rows, entries)
-            self.runners[lane] = Runner(stack, kernels, lane, buffers, eager=settings.eager)
+            if followers is not None:
+                followers.connect(blocks, buffers)
+                followers.mirror(self.storage)
+            step, self.compiled_to = (
+                (eager_step(stack.forward, buffers), "eager") if settings.eager else stack.compile(kernels, buffers)
+            )
+            self.runners[lane] = Runner(
+                stack, kernels, lane, buffers, followers.lead(step, buffers) if followers else step
+            )
             return lane
 
         self.lane = add_lane(model.decoder, encodes=False)

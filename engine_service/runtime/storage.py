@@ -25,6 +25,9 @@ class TensorStorage(Storage):
     def copy(self, source: int, target: int) -> None:
         self.blocks[target] = self.blocks[source]
 
+    def give_back(self) -> None:
+        """Only when every block is free."""
+
     @property
     def resident_bytes(self) -> int:
         return self.blocks.nbytes
@@ -60,7 +63,6 @@ class DynamicStorage(TensorStorage):
             self._memory.commit(self.resident_bytes)
 
     def give_back(self) -> None:
-        """Only when every block is free."""
         self._memory.give_back()
         self._used = 0
 

@@ -34,6 +34,9 @@ class EngineSettings(RequestLimits):
     device: Annotated[Device, Option(help="auto takes a GPU if there is one.")] = Device.AUTO
     precision: Annotated[Precision, Option(help="auto is exact on a CPU and half on a GPU.")] = Precision.AUTO
     threads: Annotated[int | None, Option(help="CPU threads. Default: the cores available.", min=1)] = None
+    tensor_parallel: Annotated[
+        int, Option(help="Split a Llama-family model over this many GPUs, or processes on a CPU.", min=1)
+    ] = 1
     eager: Annotated[bool, Option("--eager", help="Call each operator from Python; compile no step.")] = False
     cache: Annotated[CacheKind, Option(help="How the KV cache is stored.")] = CacheKind.STATIC
     cache_tokens: Annotated[

@@ -5,6 +5,7 @@ import os
 from contextlib import contextmanager
 
 import grpc
+import torch
 
 from tandem.errors import RequestError, StartupError
 from tandem.settings.engine import CacheKind, Device, EngineSettings, Precision
@@ -14,8 +15,9 @@ from tandem_client.config import build_config
 from tandem_client.results import join_chunks, read_result
 from tests.support.services import channel, wait_until
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
+# CUDA does not survive a fork, and importing transformers wakes it.
+_FORKS = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+multiprocessing.set_forkserver_preload(
     ["engine_service.server.service", "transformers.models.auto.tokenization_auto", "transformers.modeling_utils"]
 )
 

@@ -96,7 +96,7 @@ class Oracle:
         return Expected([tokens for tokens, _ in real], [score for _, score in real])
 
     def check(self, result, prompt, **options):
-        """A difference is excused only if it goes away when generate() gets Tandem's logits, which agree to rounding."""
+        """A difference is excused only if it goes when generate() gets Tandem's logits, which agree to rounding."""
         assert not isinstance(result, Exception), (result, options)
         tokens, expected = [output.token_ids for output in result.outputs], self.generate(prompt, **options)
         if tokens != expected.tokens and isinstance(prompt, list) and not self.has_encoder:

@@ -96,6 +96,12 @@ _OTHERS = {
     "t5-draft": ("t5", _T5 | {"num_layers": 1, "num_decoder_layers": 1}, torch.float32),
     # Wide enough for sampling to narrow its rows.
     "llama-wide": ("llama", DECODER | {"vocab_size": 4099}, torch.bfloat16),
+    # Its KV heads do not divide evenly between two ranks.
+    "llama-uneven": (
+        "llama",
+        DECODER | {"num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True},
+        torch.float32,
+    ),
     "mamba": ("mamba", _SPECIAL | {"hidden_size": 16, "num_hidden_layers": 1}, torch.float32),
     "bloom": ("bloom", _SPECIAL | {"hidden_size": 16, "n_layer": 1, "n_head": 2}, torch.float32),
 }

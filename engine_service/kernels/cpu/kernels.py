@@ -63,6 +63,12 @@ class CpuKernels(Kernels):
     def store_kv(self, kv: Tensor, layer: int, rows: PagedRows) -> None:
         self.paged_attention(kv, Attention(layer, 0, rows.layout.kv_heads, rows.layout.head_dim, scale=1.0), rows)
 
+    def sum_ranks(self, x: Tensor) -> Tensor:
+        if self._trace is None:
+            return super().sum_ranks(x)
+        self._trace.append(Call(super().sum_ranks, {"input": x}))
+        return x
+
     def compile(self, layers: Layers, buffers: RowBuffers, width: int) -> Step:
         source = torch.empty(1, width, device="meta")
         calls = self._trace = []

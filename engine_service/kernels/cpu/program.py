@@ -1,7 +1,10 @@
 """Compiles a model's layers into a native program: one call runs them all, for any number of rows."""
 
 import ctypes
+import functools
+import itertools
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -12,22 +15,35 @@ from torch import Tensor
 class Call:
     """An operator, and its activations by the name of their field. In a trace they are meta tensors."""
 
-    op: ctypes.Structure
+    # A native operator, or a function that changes its input in place.
+    op: ctypes.Structure | Callable[[Tensor], object]
     activations: dict[str, Tensor]
 
 
 class Program:
     def __init__(self, library: ctypes.CDLL, calls: list[Call], source: Tensor, result: Tensor, max_rows: int) -> None:
         self._library, self._calls = library, calls
-        self._ops = (ctypes.c_void_p * len(calls))(*(ctypes.addressof(call.op) for call in calls))
         self._buffers = _place_activations(calls, source, result, max_rows)
         self._input, self._output = self._buffers[id(source)], self._buffers[id(result)]
+        self._parts: list[Callable[[int], object]] = []
+        for is_native, run in itertools.groupby(calls, lambda call: isinstance(call.op, ctypes.Structure)):
+            self._parts += [self._native(list(run))] if is_native else map(self._python, run)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         rows = hidden.shape[0]
         self._input[:rows] = hidden
-        self._library.tandem_run(self._ops, len(self._ops), rows)
+        for part in self._parts:
+            part(rows)
         return self._output[:rows]
+
+    def _native(self, calls: list[Call]) -> Callable[[int], object]:
+        addresses = [ctypes.addressof(call.op) for call in calls if isinstance(call.op, ctypes.Structure)]
+        return functools.partial(self._library.tandem_run, (ctypes.c_void_p * len(calls))(*addresses), len(calls))
+
+    def _python(self, call: Call) -> Callable[[int], object]:
+        function, buffer = call.op, self._buffers[id(call.activations["input"])]
+        assert callable(function)
+        return lambda rows: function(buffer[:rows])
 
 
 def _place_activations(calls: list[Call], source: Tensor, result: Tensor, max_rows: int) -> dict[int, Tensor]:
@@ -43,7 +59,8 @@ def _place_activations(calls: list[Call], source: Tensor, result: Tensor, max_ro
                 buffers[id(value)] = spare[width].pop() if spare[width] else torch.empty(max_rows, width)
             elif id(value) not in buffers:
                 raise TypeError("a compiled step can only hold calls of Kernels, but it also computes with torch")
-            setattr(call.op, name, buffers[id(value)].data_ptr())
+            if isinstance(call.op, ctypes.Structure):
+                setattr(call.op, name, buffers[id(value)].data_ptr())
         for key in {id(value) for value in call.activations.values() if last_use[id(value)] == rank}:
             spare[buffers[key].shape[1]].append(buffers[key])
     return buffers

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine_service.kernels.cuda.kv_store import TOKENS, layer_views, strides
+from engine_service.kernels.cuda.overlap import EARLY_START, await_inputs
 from engine_service.kernels.interface import Attention
 from engine_service.kernels.paging import PagedRows
 
@@ -48,6 +49,7 @@ def attention_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
+    await_inputs()
     kv_head, tile, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     count = tl.load(tile_counts + tile)
     if count == 0:
@@ -120,6 +122,7 @@ def combine_kernel(
     SPLITS: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
+    await_inputs()
     query, d = tl.program_id(0), tl.arange(0, BLOCK_D)
     part = query * SPLITS + tl.arange(0, SPLITS)
     logs = tl.load(log_totals + part)
@@ -150,9 +153,10 @@ def attend(queries: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
         *(tile_queries(group, count), block_n, block_d),
         num_warps=4,
         num_stages=3,
+        **EARLY_START,
     )
     if splits > 1:
-        combine_kernel[(count * heads,)](parts, log_totals, out, dim, splits, block_d, num_warps=2)
+        combine_kernel[(count * heads,)](parts, log_totals, out, dim, splits, block_d, num_warps=2, **EARLY_START)
     return out
 
 

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine_service.cache.pool import BLOCK_TOKENS
+from engine_service.kernels.cuda.overlap import EARLY_START, await_inputs
 from engine_service.kernels.interface import Attention
 from engine_service.kernels.paging import PagedRows
 
@@ -70,6 +71,7 @@ def store_kernel(
     BLOCK_G: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     index = tl.load(indexes + row)
     if index < 0:
@@ -118,5 +120,6 @@ def prepare_and_store(qkv: Tensor, attention: Attention, rows: PagedRows) -> Ten
         *(*norms, attention.query_norm.eps if attention.query_norm else 0.0, *strides(rows)),
         *(group, attention.kv_heads, dim, triton.next_power_of_2(max(group, 1)), triton.next_power_of_2(dim)),
         num_warps=2,
+        **EARLY_START,
     )
     return queries

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine_service.kernels.cuda.overlap import EARLY_START, await_inputs
 from engine_service.kernels.cuda.rowwise import activate
 from engine_service.kernels.interface import Linear, Norm
 
@@ -63,19 +64,27 @@ def row_product_kernel(
 ) -> None:
     columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     outputs = tl.minimum(columns, OUTPUTS - 1)
+    # The first weights are on their way while the kernel before this one ends.
+    weights = _load_weights(weight, scales, outputs, 0, STRIDE, BLOCK_N, BLOCK_K)
+    if GATED:
+        gated_weights = _load_weights(weight, scales, outputs + OUTPUTS, 0, STRIDE, BLOCK_N, BLOCK_K)
+    await_inputs()
     sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     gated_sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     squares = tl.zeros((BLOCK_K,), tl.float32)
-    for first in range(0, INPUTS, BLOCK_K):
+    for first in tl.static_range(0, INPUTS, BLOCK_K):
         inputs = first + tl.arange(0, BLOCK_K)
         values = tl.load(x + inputs, inputs < INPUTS, 0.0).to(tl.float32)
         if norm_weight is not None:
             squares += values * values
             values *= tl.load(norm_weight + inputs, inputs < INPUTS, 0.0)
-        sums += _load_weights(weight, scales, outputs, first, STRIDE, BLOCK_N, BLOCK_K).to(tl.float32) * values[None, :]
+        if first > 0:
+            weights = _load_weights(weight, scales, outputs, first, STRIDE, BLOCK_N, BLOCK_K)
+            if GATED:
+                gated_weights = _load_weights(weight, scales, outputs + OUTPUTS, first, STRIDE, BLOCK_N, BLOCK_K)
+        sums += weights.to(tl.float32) * values[None, :]
         if GATED:
-            second = _load_weights(weight, scales, outputs + OUTPUTS, first, STRIDE, BLOCK_N, BLOCK_K)
-            gated_sums += second.to(tl.float32) * values[None, :]
+            gated_sums += gated_weights.to(tl.float32) * values[None, :]
     # RMSNorm's divisor is the same for every input, so it can wait until the sums are done.
     scale = tl.rsqrt(tl.sum(squares) / INPUTS + eps) if norm_weight is not None else 1.0
     result = tl.sum(sums, 1) * scale
@@ -128,7 +137,8 @@ def int8_product_kernel(
 
 def row_blocks(layer: Linear) -> tuple[int, int, int]:
     """Outputs and inputs that a program handles at once, and its warps."""
-    return 2 if layer.gated else 4, min(1024, max(GROUP, triton.next_power_of_2(layer.in_features))), 4
+    outputs = (1 if layer.gated else 2) * (1 if layer.scales is None else 2)
+    return outputs, min(2048, max(GROUP, triton.next_power_of_2(layer.in_features))), 4
 
 
 def row_product(x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -141,6 +151,7 @@ def row_product(x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | 
         *(layer.in_features, layer.weight.shape[1], layer.out_features, layer.activation.value, layer.gated),
         *(block_n, block_k),
         num_warps=warps,
+        **EARLY_START,
     )
     return out
 

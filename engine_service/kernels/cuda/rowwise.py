@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine_service.kernels.cuda.overlap import EARLY_START, await_inputs
 from engine_service.kernels.interface import Activation, Linear, Norm
 
 _RELU, _SILU = tl.constexpr(Activation.RELU.value), tl.constexpr(Activation.SILU.value)
@@ -35,6 +36,7 @@ def normalize_kernel(
     BLOCK: tl.constexpr,
     CENTERED: tl.constexpr,
 ) -> None:
+    await_inputs()
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -57,6 +59,7 @@ def finish_kernel(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -73,7 +76,9 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
     rows, width = x.shape
     out, block = x.new_empty(rows, width), triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 8)
-    normalize_kernel[(rows,)](x, out, norm.weight, norm.bias, norm.eps, width, block, norm.centered, num_warps=warps)
+    normalize_kernel[(rows,)](
+        x, out, norm.weight, norm.bias, norm.eps, width, block, norm.centered, num_warps=warps, **EARLY_START
+    )
     return out
 
 
@@ -83,5 +88,7 @@ def finish(product: Tensor, layer: Linear, residual: Tensor | None) -> Tensor:
         return product
     out = product.new_empty(len(product), layer.out_features)
     grid = (len(product), triton.cdiv(layer.out_features, _FINISH_BLOCK))
-    finish_kernel[grid](product, out, residual, layer.out_features, _FINISH_BLOCK, layer.activation.value, layer.gated)
+    finish_kernel[grid](
+        product, out, residual, layer.out_features, _FINISH_BLOCK, layer.activation.value, layer.gated, **EARLY_START
+    )
     return out

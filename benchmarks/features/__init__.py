@@ -1,0 +1,1 @@
+"""Measures single features, each against Tandem itself without it: `python -m benchmarks.features`."""

@@ -1,0 +1,16 @@
+import argparse
+import importlib
+
+_PARTS = ("footprint", "drafts", "caches", "accuracy", "host")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Prints the rows of docs/measurements.md.")
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
+    for part in parser.parse_args().parts:
+        for name, value in importlib.import_module(f"benchmarks.features.{part}").measure().items():
+            print(f"| {name} | {value:,.{0 if abs(value) >= 200 else 2}f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

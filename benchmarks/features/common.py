@@ -1,0 +1,37 @@
+"""What the feature measurements share."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tandem_client import Client
+from tests.support import services
+
+MODEL, LARGER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+PROSE = (Path(__file__).parent / "prose.txt").read_text()
+PARAGRAPHS = PROSE.strip().split("\n\n")
+ROUNDS = 5
+
+
+@contextmanager
+def served(model: str = MODEL, **settings: Any) -> Iterator[Client]:
+    with services.serve(model, device="cpu", **{"cache_tokens": 8192} | settings) as address, Client(address) as client:
+        yield client
+
+
+def token_ids(client: Client, text: str) -> list[int]:
+    return list(client.preprocess(text).decoder_only.prompt_token_ids)
+
+
+def alternate(*runs: Callable[[], object]) -> list[float]:
+    """The median seconds of each, over rounds in which they take turns."""
+    seconds: list[list[float]] = [[] for _ in runs]
+    for _ in range(ROUNDS):
+        for times, run in zip(seconds, runs, strict=True):
+            start = time.perf_counter()
+            run()
+            times.append(time.perf_counter() - start)
+    return [statistics.median(times) for times in seconds]

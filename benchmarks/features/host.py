@@ -1,0 +1,91 @@
+"""The host's own work, on a model so small that its forward pass is next to nothing."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from engine_service.assembly import assemble
+from engine_service.engine import Engine
+from engine_service.server.intake import Intake
+from engine_service.server.responses import add_reports
+from engine_service.task import Report
+from tandem.settings.engine import Device, EngineSettings
+from tandem.v1 import engine_pb2, generation_pb2, generation_pb2_grpc
+from tests.support import services
+from tests.support.tiny import VOCAB_SIZE, byte_level_tokenizer
+
+SEQUENCES, PROMPT_TOKENS, NEW_TOKENS = 256, 128, 256
+_CACHE_TOKENS = SEQUENCES * (PROMPT_TOKENS + NEW_TOKENS + 32)
+_CONFIG: Any = {"max_new_tokens": NEW_TOKENS, "eos_token_id": {}}
+
+
+@contextmanager
+def empty_model() -> Iterator[str]:
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=VOCAB_SIZE, **shape)).save_pretrained(folder)
+        byte_level_tokenizer().save_pretrained(folder)
+        yield folder
+
+
+def prompt(number: int) -> list[int]:
+    return [3 + number] * PROMPT_TOKENS
+
+
+def step_milliseconds(folder: str) -> float:
+    """Scheduling, packing, choosing and writing the step's message, less the time in the model's layers."""
+    settings = EngineSettings(device=Device.CPU, threads=1, cache_tokens=_CACHE_TOKENS, step_tokens=2048)
+    assembly = assemble(folder, settings)
+
+    def write(reports: list[Report]) -> None:
+        message = engine_pb2.ConnectResponse()
+        for report in reports:
+            add_reports(message.updates.add(handle=report.ticket).response, [report], assembly.host.vocabulary.pieces)
+        message.SerializeToString()
+
+    assembly.main.runners[assembly.main.lane]._step = lambda hidden: hidden
+    engine, intake, times = Engine(assembly, write), Intake(assembly), []
+    for number in range(SEQUENCES):
+        inputs: Any = {"decoder_only": {"prompt_token_ids": prompt(number)}}
+        engine.submit(intake.accept(engine_pb2.EngineRequest(inputs=inputs, config=_CONFIG), number))
+    with torch.inference_mode():
+        for _ in range(NEW_TOKENS):
+            start = time.perf_counter()
+            engine.step()
+            if assembly.host.load == SEQUENCES:
+                times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3
+
+
+def streamed_tokens_a_second(folder: str) -> float:
+    """A stream for each sequence, through both hops, read by one thread of this process."""
+    serving = services.serve(folder, device="cpu", threads=1, cache_tokens=_CACHE_TOKENS, step_tokens=2048)
+    with serving as address, services.channel(address) as channel:
+        stub, rates = generation_pb2_grpc.GenerationServiceStub(channel), []
+        for _ in range(5):
+            start = time.perf_counter()
+            calls = [
+                stub.GenerateStream(
+                    generation_pb2.GenerateRequest(prompt={"tokens": {"ids": prompt(number)}}, config=_CONFIG)
+                )
+                for number in range(SEQUENCES)
+            ]
+            tokens = sum(len(output.token_ids) for call in calls for chunk in call for output in chunk.outputs)
+            rates.append(tokens / (time.perf_counter() - start))
+            if tokens != SEQUENCES * NEW_TOKENS:
+                raise RuntimeError(f"got {tokens} tokens")
+    return statistics.median(rates)
+
+
+def measure() -> dict[str, float]:
+    with empty_model() as folder:
+        return {
+            f"Host time for a step of {SEQUENCES} sequences (ms)": step_milliseconds(folder),
+            f"Tokens/s through both hops, on {SEQUENCES} streams": streamed_tokens_a_second(folder),
+        }

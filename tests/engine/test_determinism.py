@@ -1,0 +1,94 @@
+"""A request's logprobs have the same bits whatever happens around it."""
+
+import random
+
+import psutil
+import pytest
+
+from tests.support.drawing import draw_prompt
+from tests.support.engines import start_engine
+from tests.support.services import wait_until
+
+MODES = [
+    {},
+    {"do_sample": True, "seed": 1, "num_return_sequences": 2},
+    {"do_sample": True, "top_p": 0.9, "random_key": 7, "processed_logprobs": True},
+    {"do_sample": True, "top_k": 0, "typical_p": 0.9, "random_key": 8, "use_cache": False},
+    {"num_beams": 3, "num_return_sequences": 2},
+    {"num_beams": 3, "do_sample": True, "seed": 2},
+    {"num_beams": 2, "do_sample": True, "random_key": 9},
+    {"guidance_scale": 2.0, "negative_prompt_ids": [5] * 20},
+    {"prompt_lookup_num_tokens": 4, "do_sample": True, "random_key": 10},
+    {"use_assistant": True, "assistant_confidence_threshold": 0.0},
+    {"num_beams": 4, "custom_generate": ("diverse_beam_search", {"num_beam_groups": 2, "diversity_penalty": 1.0})},
+    {"prompt_logprobs": 2},
+]
+_RNG = random.Random(0)
+CASES = [
+    (draw_prompt(_RNG, 331, _RNG.randint(40, 70)), {"max_new_tokens": 40, "eos_token_id": [], "logprobs": 2, **mode})
+    for mode in MODES
+]
+# Run at once, the cases want over 1,600 tokens of cache.
+QUARTER = 400
+
+
+def answers(results):
+    return [(result.outputs, result.prompt_logprobs) for result in results]
+
+
+@pytest.fixture(scope="module", params=["llama-wide", "t5"])
+def model(request, tiny):
+    return str(tiny(request.param))
+
+
+@pytest.fixture(scope="module")
+def alone(model):
+    with start_engine(model, assistant_model=model, no_prefix_cache=True, threads=1, eager=True) as engine:
+        assert engine.info().deterministic
+        results = [engine.generate(prompt, **options) for prompt, options in CASES]
+        assert not any(result.usage.cached_tokens for result in results)
+        return answers(results)
+
+
+def test_in_a_batch_and_after_a_cache_hit(model, alone):
+    with start_engine(model, assistant_model=model, threads=3) as engine:
+        assert answers(engine.all(CASES)) == alone
+        again = engine.all(CASES)
+        assert answers(again) == alone
+        assert sum(result.usage.cached_tokens > 0 for result in again) >= len(CASES) - 2
+
+
+@pytest.mark.parametrize("cache", ["static", "dynamic", "offloaded"])
+def test_in_a_quarter_of_the_pool_that_the_load_wants(model, alone, cache):
+    with start_engine(model, assistant_model=model, cache=cache, cache_tokens=QUARTER, step_tokens=29) as engine:
+        assert answers(engine.all(CASES * 2)) == alone * 2
+        load = engine.info().load
+        assert load.preemptions > 0
+        assert (load.restored_blocks > 0) == (cache == "offloaded")
+        engine.assert_no_leak()
+
+
+@pytest.mark.parametrize("settings", [{"cache": "quantized"}, {"precision": "int8"}], ids=["quantized", "int8"])
+def test_lossy_settings_are_close_and_deterministic_too(model, alone, settings):
+    with start_engine(model, assistant_model=model, cache_tokens=QUARTER, step_tokens=29, **settings) as engine:
+        assert engine.info().deterministic
+        apart = [engine.generate(prompt, **options) for prompt, options in CASES]
+        assert answers(engine.all(CASES)) == answers(apart)
+        assert engine.info().load.preemptions > 0
+    if exact := alone[-1][1]:
+        drift = [
+            abs(ours.logprob - theirs.logprob) for ours, theirs in zip(apart[-1].prompt_logprobs, exact, strict=True)
+        ]
+        assert 0 < sum(drift) / len(drift) < 0.1
+
+
+def test_a_dynamic_cache_grows_with_load_and_shrinks_when_idle(tiny):
+    with start_engine(tiny("mistral"), cache="dynamic", cache_tokens=2**18) as engine:
+        process, before = psutil.Process(engine.pid), engine.info().load.cache_bytes
+        cases = [([token] * 250, {"max_new_tokens": 2}) for token in range(100)]
+        first = engine.all(cases)
+        grown, resident = engine.info().load.cache_bytes, process.memory_info().rss
+        assert before < 2**17 < 100 * 240 * 2560 <= grown
+        wait_until(lambda: engine.info().load.cache_bytes == 0)
+        assert process.memory_info().rss < resident - grown / 2
+        assert answers(engine.all(cases[:3])) == answers(first[:3])
