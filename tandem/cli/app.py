@@ -4,6 +4,7 @@ from typer import Typer
 
 from tandem.cli import calls, services
 from tandem.cli.flags import with_flags
+from tandem.cli.loadtest import loadtest
 
 app = Typer(
     help="Serve transformers' generate() over gRPC, and call it.",
@@ -13,5 +14,5 @@ app = Typer(
     rich_markup_mode=None,
 )
 app.command()(with_flags(services.serve, without=services.NOT_FOR_SERVE))
-for command in (services.engine, services.preprocess, calls.generate, calls.chat, calls.info):
+for command in (services.engine, services.preprocess, calls.generate, calls.chat, calls.info, loadtest):
     app.command()(with_flags(command))

@@ -1,0 +1,109 @@
+"""Reads prompts from text, JSON Lines, JSON (ShareGPT among them) and CSV files, as people save them."""
+
+import csv
+import io
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from charset_normalizer import from_bytes
+
+_DELIMITERS = ",;\t|"
+_HEADER_LINES = 20
+_SPACE = re.compile(r"\s*")
+
+
+def read_prompts(path: str | os.PathLike[str], encoding: str | None = None) -> list[str]:
+    """The suffix gives the format. Raises ValueError with the file's name and the cause."""
+    file = Path(path)
+    try:
+        text = _decode(file.read_bytes(), encoding).lstrip("\ufeff").rstrip("\x1a")
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        suffix = file.suffix.lower()
+        if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
+            found = _from_json(text)
+        else:
+            found = _from_table(text) if suffix in (".csv", ".tsv") else iter(text.split("\n"))
+        prompts = [prompt.strip() for prompt in found if prompt.strip()]
+        # JSON can spell half a character, which no request can carry.
+        "".join(prompts).encode()
+    except (OSError, ValueError, LookupError, RecursionError, csv.Error) as error:
+        raise ValueError(f"{file}: {getattr(error, 'strerror', None) or error}") from error
+    if not prompts:
+        raise ValueError(f"{file} holds no prompts")
+    return prompts
+
+
+def _decode(data: bytes, encoding: str | None) -> str:
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1\x15", b"%PDF-", b"{\\rtf")):
+        raise ValueError("is a spreadsheet, document or archive; export it as CSV, JSON Lines or plain text")
+    if encoding:
+        return data.decode(encoding)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        # Western text has its accents one or two at a time among ASCII letters; other scripts have long runs.
+        mixed = re.search(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80", data)
+        if not mixed and not re.search(rb"[\x80-\xff]{4}|[\x00\x81\x8d\x8f\x90\x9d]", data):
+            return data.decode("cp1252")
+        guess = from_bytes(data[:100_000]).best()
+        line, example = data.count(b"\n", 0, error.start) + 1, guess.encoding if guess else "cp1252"
+        raise ValueError(f"line {line} is not UTF-8; save it as UTF-8, or give --encoding (maybe {example})") from None
+
+
+def _from_json(text: str) -> Iterator[str]:
+    decoder, position, count = json.JSONDecoder(), 0, 0
+    while (space := _SPACE.match(text, position)) and space.end() < len(text):
+        try:
+            value, position = decoder.raw_decode(text, space.end())
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {error.lineno}, column {error.colno} is not JSON: {error.msg}") from None
+        for record in value if isinstance(value, list) else [value]:
+            count += 1
+            yield _prompt_of(record, count)
+
+
+def _prompt_of(record: Any, number: int) -> str:
+    if isinstance(record, dict):
+        fields = {key.strip().lower(): value for key, value in record.items()}
+        record = fields.get("prompt")
+        if record is None and isinstance(turns := fields.get("conversations"), list):
+            asked = (turn for turn in turns if isinstance(turn, dict) and turn.get("from") in ("human", "user"))
+            # ShareGPT has conversations in which nobody asks anything.
+            record = next(asked, {"value": ""}).get("value")
+    if not isinstance(record, str):
+        raise ValueError(f'record {number} needs text under "prompt", or ShareGPT\'s "conversations"')
+    return record
+
+
+def _from_table(text: str) -> Iterator[str]:
+    lines = text.split("\n")
+    start, delimiter, header = _find_header(lines)
+    column = header.index("prompt")
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    rows = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=delimiter, skipinitialspace=True)
+    if text.count('"') % 2 and re.search(rf'(^|[{delimiter}])"[^"]*\Z', text, re.MULTILINE):
+        raise ValueError("a quoted cell is never closed")
+    for row in rows:
+        if any(cell.strip() for cell in row[len(header) :]):
+            problem = f"has more cells than the header; put quotes around text that holds {delimiter!r}"
+            raise ValueError(f"line {start + rows.line_num} {problem}")
+        if column < len(row) and [cell.strip().lower() for cell in row] != header:
+            yield row[column]
+
+
+def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
+    """Titles and Excel's `sep=` line may come before it."""
+    for number, line in enumerate(lines[:_HEADER_LINES], 1):
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            header = [cell.strip().lower() for cell in cells]
+            if header.count("prompt") > 1:
+                raise ValueError(f'line {number} has two columns named "prompt"')
+            if "prompt" in header:
+                # With one column, a comma is part of the prompt.
+                return number, delimiter if len(header) > 1 else "\x1f", header
+    raise ValueError(f'no header with a column named "prompt" is in the first {_HEADER_LINES} lines')
