@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what generates and tests the TypeScript, Go and Java clients, and grpcurl. For Debian 12, as root.
+# Installs what generates and tests the TypeScript, Go and Java clients, grpcurl and the deployment tools. For Debian 12, as root.
 # What is there already is left alone.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -27,6 +27,15 @@ if ! command -v grpcurl >/dev/null; then
   [ -x /opt/grpcurl/bin/grpcurl ] || micromamba create --quiet --yes --prefix /opt/grpcurl --channel conda-forge grpcurl
   ln -sf /opt/grpcurl/bin/grpcurl /usr/local/bin/grpcurl
 fi
+
+# For the tests of docker/ and of failover behind a proxy.
+for tool in traefik docker-compose kubectl kubectl-convert; do
+  command -v $tool >/dev/null && continue
+  command -v micromamba >/dev/null || { echo "Put $tool on PATH, or micromamba to install it with" >&2; exit 1; }
+  [ -x /opt/deploy-tools/bin/$tool ] ||
+    micromamba create --quiet --yes --prefix /opt/deploy-tools --channel conda-forge traefik docker-compose kubernetes-client
+  ln -sf /opt/deploy-tools/bin/$tool /usr/local/bin/$tool
+done
 
 if [ ! clients/typescript/node_modules/.package-lock.json -nt clients/typescript/package-lock.json ]; then
   npm ci --prefix clients/typescript --no-audit --no-fund
