@@ -36,7 +36,11 @@ export interface EngineRequest {
   output: OutputOptions | undefined;
   requestId: string;
   /** Keys the random draws of a request that has no seed, so that it can be replayed. Unset: the engine picks one. */
-  randomKey?: number | undefined;
+  randomKey?:
+    | number
+    | undefined;
+  /** The W3C trace context of this request, as a Connect stream has only one set of headers. Unset: the call's. */
+  traceparent: string;
 }
 
 export interface ConnectRequest {
@@ -65,6 +69,7 @@ function createBaseEngineRequest(): EngineRequest {
     output: undefined,
     requestId: "",
     randomKey: undefined,
+    traceparent: "",
   };
 }
 
@@ -87,6 +92,9 @@ export const EngineRequest: MessageFns<EngineRequest> = {
     }
     if (message.randomKey !== undefined) {
       writer.uint32(49).fixed64(message.randomKey);
+    }
+    if (message.traceparent !== "") {
+      writer.uint32(58).string(message.traceparent);
     }
     return writer;
   },
@@ -152,6 +160,14 @@ export const EngineRequest: MessageFns<EngineRequest> = {
             message.randomKey = longToNumber(reader.fixed64());
             continue;
           }
+          case 7: {
+            if (tag !== 58) {
+              break;
+            }
+
+            message.traceparent = reader.string();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -183,6 +199,7 @@ export const EngineRequest: MessageFns<EngineRequest> = {
       : undefined;
     message.requestId = object.requestId ?? "";
     message.randomKey = object.randomKey ?? undefined;
+    message.traceparent = object.traceparent ?? "";
     return message;
   },
 };
