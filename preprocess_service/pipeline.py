@@ -131,6 +131,8 @@ class Pipeline:
             self._record(observation, outcome, usage, relay)
 
     def _submit(self, request: EngineRequest, observation: Observation, streaming: bool) -> Relay:
+        if observation.span:
+            request.traceparent = observation.span.traceparent
         return Relay(
             request,
             self._engines,
@@ -185,6 +187,7 @@ class Pipeline:
             output=request.output,
             request_id=request_id,
             random_key=secrets.randbits(64),
+            traceparent=caller.traceparent,
         )
         scope_inputs(message, caller)
         return message

@@ -51,6 +51,8 @@ class Session:
 
     def submit(self, handle: int, message: pb.EngineRequest) -> None:
         service, caller = self._service, self._caller
+        if message.traceparent:
+            caller = caller._replace(traceparent=message.traceparent)
         observation = Observation(service.server.observer, "tandem.engine", message.request_id, caller)
         ticket = Ticket(self, handle, message.request_id, message.inputs.truncated_tokens, observation)
         self.tickets[handle] = ticket

@@ -4,6 +4,7 @@ from typer import Typer
 
 from tandem.cli import calls, services
 from tandem.cli.flags import with_flags
+from tandem.cli.health import NOT_FOR_HEALTH, health
 from tandem.cli.loadtest import loadtest
 
 app = Typer(
@@ -16,3 +17,4 @@ app = Typer(
 app.command()(with_flags(services.serve, without=services.NOT_FOR_SERVE))
 for command in (services.engine, services.preprocess, calls.generate, calls.chat, calls.info, loadtest):
     app.command()(with_flags(command))
+app.command()(with_flags(health, without=NOT_FOR_HEALTH))
