@@ -116,7 +116,7 @@ class Weights:
         outputs: Sequence[slice] | None = None,
         inputs: slice = _ALL,
     ) -> Linear:
-        """Several projections of one input become one product. A rank takes some `outputs` of each, or some `inputs`."""
+        """Projections of one input become one product. A rank takes some `outputs` of each, or some `inputs`."""
         parts, biases = [], []
         for name, rows in zip(names, outputs or [_ALL] * len(names), strict=True):
             weight = self.tensor(f"{name}.weight")

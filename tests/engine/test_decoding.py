@@ -1,6 +1,7 @@
 """Particular cases of decoding."""
 
 import collections
+import itertools
 import math
 
 import grpc
@@ -174,7 +175,7 @@ def test_too_few_possible_outputs_give_fewer(llama):
 @pytest.mark.parametrize("draft", DRAFTS)
 def test_an_output_ends_inside_a_run_of_accepted_drafts(llama, oracle, draft):
     # The bias makes the model go round the prompt's loop, which lookup then foresees.
-    loop = [[[a, b], 30.0] for a, b in zip(LOOPING[:4], LOOPING[1:5], strict=True)]
+    loop = [[[a, b], 30.0] for a, b in itertools.pairwise(LOOPING[:5])]
     base = {"max_new_tokens": 19} if "use_assistant" in draft else {"max_new_tokens": 19, "sequence_bias": loop}
     plain = llama.generate(LOOPING, **base)
     whole = llama.generate(LOOPING, **base, **draft)

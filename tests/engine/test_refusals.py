@@ -45,15 +45,29 @@ BAD_INPUTS = [
     (embeds(np.ones((3, 72)), prompt_token_ids=PROMPT), f"{EMBEDS}: cannot be combined"),
 ]
 BAD_OPTIONS = [
-    *(({name: [wrong]}, f"config.{name}: got token id {wrong}") for wrong in (-1, VOCAB_SIZE) for name in (
-        "eos_token_id", "suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id",
-    )),
+    *(
+        ({name: [wrong]}, f"config.{name}: got token id {wrong}")
+        for wrong in (-1, VOCAB_SIZE)
+        for name in (
+            "eos_token_id",
+            "suppress_tokens",
+            "begin_suppress_tokens",
+            "forced_bos_token_id",
+            "forced_eos_token_id",
+        )
+    ),
     ({"bad_words_ids": [[4, -1]]}, "config.bad_words_ids: got token id -1"),
     ({"bad_words_ids": [[]]}, "config.bad_words_ids: got an empty sequence"),
     ({"sequence_bias": [[[VOCAB_SIZE], 1.0]]}, "config.sequence_bias: got token id"),
     ({"sequence_bias": [[[4], math.inf]]}, "config.sequence_bias.bias: got inf"),
-    ({"exponential_decay_length_penalty": (1, math.nan)}, "config.exponential_decay_length_penalty.decay_factor: got nan"),
-    ({"guidance_scale": 2, "negative_prompt_ids": [-1]}, "negative_inputs.decoder_only.prompt_token_ids: got token id -1"),
+    (
+        {"exponential_decay_length_penalty": (1, math.nan)},
+        "config.exponential_decay_length_penalty.decay_factor: got nan",
+    ),
+    (
+        {"guidance_scale": 2, "negative_prompt_ids": [-1]},
+        "negative_inputs.decoder_only.prompt_token_ids: got token id -1",
+    ),
     ({"max_new_tokens": -1}, "config.max_new_tokens: got -1; must be at least 0"),
     ({**SAMPLE, "top_p": 1.5}, "config.top_p: got 1.5; must be at least 0 and at most 1"),
     ({"repetition_penalty": 0}, "config.repetition_penalty: got 0"),
@@ -68,7 +82,10 @@ BAD_OPTIONS = [
     ({"early_stopping": True}, "config.early_stopping"),
     ({"num_return_sequences": 2}, "config.num_return_sequences: got 2; that many needs do_sample"),
     ({"num_return_sequences": 3, "num_beams": 2}, "config.num_return_sequences: got 3"),
-    ({"num_beams": 2, "prompt_lookup_num_tokens": 3}, "config.prompt_lookup_num_tokens: got 3; prompt_lookup_num_tokens needs num_beams 1"),
+    (
+        {"num_beams": 2, "prompt_lookup_num_tokens": 3},
+        "config.prompt_lookup_num_tokens: got 3; prompt_lookup_num_tokens needs num_beams 1",
+    ),
     ({"num_beams": 2, "use_assistant": True}, "config.use_assistant"),
     ({"use_assistant": True, "prompt_lookup_num_tokens": 3}, "config.prompt_lookup_num_tokens"),
     ({"num_assistant_tokens": 3}, "config.num_assistant_tokens: got 3; num_assistant_tokens needs use_assistant"),
@@ -82,7 +99,7 @@ BAD_OPTIONS = [
     ({"language": "en"}, "config.transcription: is set, but this is not a speech model"),
     ({"processed_logprobs": True}, "output.processed_logprobs"),
     ({"regex": "a", "eos_token_id": []}, "config.constraint: needs an eos_token_id"),
-]  # fmt: skip
+]
 BAD_WITH_EMBEDS = [
     ({"guidance_scale": 2}, "negative_inputs: guidance needs a negative prompt"),
     ({"prompt_logprobs": 0}, "output.prompt_logprobs"),

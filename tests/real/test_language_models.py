@@ -12,7 +12,7 @@ from tests.support.oracle import Oracle
 
 SMOLLM2, SMOLLM2_LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 STORY = (
-    "The lighthouse keeper climbed the stairs at dusk, as he had done for thirty years. Below him the tide was turning, "
+    "The lighthouse keeper climbed the stairs at dusk, as he had done for thirty years. Below him the tide turned, "
     "and the fishing boats were coming home one by one. He wiped the great lens, trimmed the wick, and wrote the hour "
     "in his log. Then he noticed a ship that he had never seen before, lying still beyond the reef with no lamps lit."
 )

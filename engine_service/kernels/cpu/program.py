@@ -27,7 +27,8 @@ class Program:
         self._input, self._output = self._buffers[id(source)], self._buffers[id(result)]
         self._parts: list[Callable[[int], object]] = []
         for is_native, run in itertools.groupby(calls, lambda call: isinstance(call.op, ctypes.Structure)):
-            self._parts += [self._native(list(run))] if is_native else map(self._python, run)
+            part = list(run)
+            self._parts += [self._native(part)] if is_native else map(self._python, part)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         rows = hidden.shape[0]
