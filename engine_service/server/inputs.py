@@ -64,7 +64,7 @@ class PromptReader:
             if not self._model.takes_token_types:
                 raise FieldError(f"{field}.token_type_ids", "are set, but this model takes none")
             prompt.token_types = _aligned(message.token_type_ids, len(prompt.tokens), f"{field}.token_type_ids")
-            check_ids(f"{field}.token_type_ids", prompt.token_types, self._vocab_size)
+            check_ids(f"{field}.token_type_ids", message.token_type_ids, self._vocab_size)
         return prompt
 
     def _encoder_decoder(self, message: pb.EncoderDecoderInputs, field: str, options: Options) -> Prompt:
