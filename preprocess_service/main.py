@@ -10,6 +10,7 @@ from concurrent.futures import Future
 import uvloop
 
 from preprocess_service.engines import Engines
+from preprocess_service.http.server import HttpServer
 from preprocess_service.metrics import FrontMetrics, relay_engine_metrics
 from tandem.errors import StartupError
 from tandem.metrics import publish
@@ -36,11 +37,13 @@ def run(
     """
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         server = runner.run(_take_ports(listen, settings))
+        http = None if settings.http_port is None else HttpServer(server, settings.http_port)
         metrics = FrontMetrics() if server.metrics_address else None
         engines = Engines(settings, metrics, server.set_serving)
         own_engine = start_engine() if start_engine else None
 
         _stay_light()
+        from preprocess_service.http.routes import Routes
         from preprocess_service.pipeline import Pipeline
         from preprocess_service.servicer import GenerationServicer
         from tandem.checkpoint import find_checkpoint
@@ -54,6 +57,8 @@ def run(
         gc.freeze()
 
         async def connect() -> None:
+            if http:
+                await http.start(Routes(pipeline, settings).application())
             own = await asyncio.wrap_future(own_engine) if own_engine else None
             await engines.start(pipeline.vocabulary.fingerprint, own.grpc if own else None)
             if own and engines.problem:
@@ -66,6 +71,8 @@ def run(
         try:
             runner.run(_serve(server, engines, connect))
         finally:
+            if http:
+                runner.run(http.stop())
             pipeline.close()
 
 

@@ -17,6 +17,8 @@ from preprocess_service.metrics import FrontMetrics
 from preprocess_service.prompts.checks import check_range
 from preprocess_service.prompts.preprocessor import Preprocessor
 from preprocess_service.relay import Relay
+from preprocess_service.tools.choice import apply_tool_choice, uses_tools
+from preprocess_service.tools.parsing import CallParser
 from tandem.checkpoint import Checkpoint
 from tandem.errors import FieldError, RequestError
 from tandem.keys import Caller, scope_inputs
@@ -107,6 +109,7 @@ class Pipeline:
         outcome, usage, relay = grpc.StatusCode.CANCELLED, None, None
         try:
             with self.server.admission.place(0 if admitted else request.ByteSize(), 0 if admitted else 1):
+                calls = await self._choose_tools(request) if uses_tools(request) else None
                 relay = self._submit(await self._for_engine(request, request_id, caller), observation, streaming)
                 preprocess_seconds = time.perf_counter() - observation.started
                 if self._metrics:
@@ -117,6 +120,8 @@ class Pipeline:
                 while not last:
                     response, last = await relay.take()
                     decoder.decode(response, last=last)
+                    if calls:
+                        calls.parse(response)
                     response.request_id = request_id
                     if last:
                         response.timings.preprocess_seconds = preprocess_seconds
@@ -129,6 +134,12 @@ class Pipeline:
             if relay:
                 relay.cancel()
             self._record(observation, outcome, usage, relay)
+
+    async def _choose_tools(self, request: GenerateRequest) -> CallParser | None:
+        most = self._settings.max_prompt_length
+        return await self._off_loop(
+            lambda: apply_tool_choice(request, self.vocabulary, most), is_light=_is_light(request.prompt)
+        )
 
     def _submit(self, request: EngineRequest, observation: Observation, streaming: bool) -> Relay:
         if observation.span:

@@ -35,6 +35,9 @@ class PreprocessSettings:
     max_moves: Annotated[int, Option(help="How often a request may move from a lost engine.", min=0)] = 2
     max_requests: Annotated[int, Option(help="The most requests in progress in the preprocessor.", min=1)] = 2048
     batch_concurrency: Annotated[int, Option(help="The most requests of one batch that run at once.", min=1)] = 512
+    http_port: Annotated[
+        int | None, Option(help="Also serve OpenAI's HTTP API on this port; 0 picks a free one.", min=0, max=65535)
+    ] = None
     chat_template: Annotated[Path | None, Option(help="A Jinja file to use in place of the model's template.")] = None
     max_batch_size: Annotated[int, Option(help="The most requests in one GenerateBatch call.", min=1)] = 4096
     max_prompt_length: Annotated[

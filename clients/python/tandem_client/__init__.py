@@ -15,6 +15,7 @@ from tandem_client.results import (
     Result,
     Segment,
     Timings,
+    ToolCall,
     Usage,
 )
 
@@ -43,6 +44,7 @@ __all__ = [
     "TextPrompt",
     "Timings",
     "TokensPrompt",
+    "ToolCall",
     "Usage",
     "Video",
 ]

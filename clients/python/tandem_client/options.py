@@ -133,4 +133,8 @@ class Options(PromptOptions, total=False):
     include_stop_string: bool | None
     keep_special_tokens: bool | None
 
+    # "auto", "none", "required", or the name of the tool to call.
+    tool_choice: str | None
+    parallel_tool_calls: bool | None
+
     request_id: str | None

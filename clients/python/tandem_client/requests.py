@@ -34,6 +34,7 @@ def build_request(prompt: Any, options: Mapping[str, Any], model: str | None) ->
     given.pop("timeout", None)
     bos = given.pop("bos_token_id", None)
     request = pb.GenerateRequest(model=model, request_id=to_str(given.pop("request_id", ""), "request_id"))
+    _choose_tools(request, given.pop("tool_choice", None), given.pop("parallel_tool_calls", None))
     keywords = {name: given.pop(name) for name in list(given) if name in PROMPT_KEYS}
     negative = given.pop("negative_prompt", None)
     negative_keywords = {key: given.pop(name) for name, key in _NEGATIVE_KEYS.items() if name in given}
@@ -96,6 +97,15 @@ def start_from_bos(request: pb.GenerateRequest, info: ModelInfo) -> None:
     if info.bos_token_id is None:
         raise ValueError(f"{info.model} has no BOS token to start from; give a prompt or bos_token_id")
     request.prompt.tokens.ids.append(info.bos_token_id)
+
+
+def _choose_tools(request: pb.GenerateRequest, choice: Any, parallel: Any) -> None:
+    if choice in ("auto", "none", "required"):
+        request.tool_choice.mode = f"TOOL_MODE_{choice.upper()}"  # type: ignore[assignment]
+    elif choice is not None:
+        request.tool_choice.name = to_str(choice, "tool_choice")
+    if parallel is not None and not parallel:
+        request.tool_choice.single_call = True
 
 
 def _has_rows(value: Any) -> bool:

@@ -17,6 +17,7 @@ class FinishReason(StrEnum):
     TIME = "time"
     CRITERION = "criterion"
     CAPACITY = "capacity"
+    TOOL_CALLS = "tool_calls"
 
 
 class DecodingMode(StrEnum):
@@ -46,6 +47,14 @@ class Segment:
 
 
 @dataclass(slots=True)
+class ToolCall:
+    id: str
+    name: str
+    # A JSON object.
+    arguments: str
+
+
+@dataclass(slots=True)
 class Output:
     index: int
     text: str = ""
@@ -56,6 +65,7 @@ class Output:
     logprobs: list[Logprob] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
     language: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -114,6 +124,10 @@ class Result:
     def segments(self) -> list[Segment]:
         return self.first.segments
 
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.first.tool_calls
+
 
 @dataclass(slots=True)
 class ModelInfo:
@@ -135,7 +149,7 @@ class ModelInfo:
 _FINISH_REASONS = {pb.FinishReason.Value(f"FINISH_REASON_{reason.name}"): reason for reason in FinishReason}
 _MODES = {pb.DecodingMode.Value(f"DECODING_MODE_{mode.name}"): mode for mode in DecodingMode}
 _MODALITIES = {code: name.removeprefix("MODALITY_").lower() for name, code in inputs_pb2.Modality.items()}
-_Record = TypeVar("_Record", Segment, Usage, Timings)
+_Record = TypeVar("_Record", Segment, ToolCall, Usage, Timings)
 
 
 def read_result(response: pb.GenerateResponse) -> Result:
@@ -168,6 +182,7 @@ def join_chunks(chunks: list[Result]) -> Result:
         whole.token_ids += new.token_ids
         whole.logprobs += new.logprobs
         whole.segments += new.segments
+        whole.tool_calls += new.tool_calls
         whole.finish_reason = new.finish_reason or whole.finish_reason
         whole.score = whole.score if new.score is None else new.score
         whole.language = new.language or whole.language
@@ -188,6 +203,7 @@ def _output(output: pb.Output) -> Output:
         logprobs=[_logprob(entry) for entry in output.logprobs],
         segments=[_record(Segment, segment) for segment in output.segments],
         language=output.language or None,
+        tool_calls=[_record(ToolCall, call) for call in output.tool_calls],
     )
 
 

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible front: a translation onto the pipeline."""
