@@ -1,0 +1,99 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: tandem-preprocess
+spec:
+  selector: { app: tandem-preprocess }
+  ports:
+    - { name: grpc, port: 50051, targetPort: 50051, appProtocol: kubernetes.io/h2c }
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: tandem-preprocess
+spec:
+  selector:
+    matchLabels: { app: tandem-preprocess }
+  template:
+    metadata:
+      labels: { app: tandem-preprocess }
+      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "9090" }
+    spec:
+      # A Service's link variables, such as TANDEM_PORT, could be read as flags.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 40
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        fsGroup: 10001
+        seccompProfile: { type: RuntimeDefault }
+      containers:
+        - name: tandem
+          image: tandem-preprocess
+          envFrom:
+            - configMapRef: { name: tandem }
+          env:
+            - { name: TANDEM_ENGINE, value: "tandem-engine:50051" }
+            - { name: TANDEM_ENGINE_API_KEY_FILE, value: /keys/engine }
+            - { name: TANDEM_API_KEY_FILE, value: /keys/callers }
+            - { name: TANDEM_MAX_HELD_MEGABYTES, value: "512" }
+          ports:
+            - { name: grpc, containerPort: 50051 }
+            - { name: metrics, containerPort: 9090 }
+          # Up to 15 minutes to download and load the model.
+          startupProbe:
+            grpc: { port: 50051, service: liveness }
+            periodSeconds: 5
+            failureThreshold: 180
+          readinessProbe:
+            grpc: { port: 50051 }
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            grpc: { port: 50051, service: liveness }
+            timeoutSeconds: 10
+          lifecycle:
+            # New calls keep coming until the pod has left its Service.
+            preStop:
+              exec: { command: [sleep, "5"] }
+          resources:
+            requests: { cpu: "1", memory: 1Gi }
+            limits: { memory: 4Gi }
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: cache, mountPath: /cache }
+            - { name: tmp, mountPath: /tmp }
+            - { name: keys, mountPath: /keys, readOnly: true }
+      volumes:
+        - { name: cache, emptyDir: {} }
+        - { name: tmp, emptyDir: {} }
+        - name: keys
+          secret:
+            secretName: tandem-keys
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: tandem-preprocess
+spec:
+  scaleTargetRef: { apiVersion: apps/v1, kind: Deployment, name: tandem-preprocess }
+  minReplicas: 2
+  maxReplicas: 8
+  metrics:
+    - type: Resource
+      resource:
+        name: cpu
+        target: { type: Utilization, averageUtilization: 60 }
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: tandem-preprocess
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: { app: tandem-preprocess }
