@@ -174,7 +174,7 @@ def _read(checkpoint: Checkpoint) -> Any:
         raise _UnservableError(f"{config.model_type} is not a causal language model of text alone")
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise _UnservableError(f"it has {', '.join(sorted(others))} layers, and only attention layers can be paged")
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if getattr(kind, "_is_stateful", False) or not kind._supports_attention_backend:
         raise _UnservableError(f"{config.model_type} does not keep all of its state behind the attention interface")
     model, report = kind.from_pretrained(
@@ -193,9 +193,11 @@ def _read(checkpoint: Checkpoint) -> Any:
 
 def _widen_constants(model: Any) -> None:
     """Constants such as Gemma's embedding scale were rounded to the weights' type. A weightless twin has them whole."""
-    with nn.modules.module.register_module_parameter_registration_hook(
-        lambda _module, _name, parameter: nn.Parameter(parameter.to("meta"))
-    ):
+
+    def drop_data(_module: nn.Module, _name: str, parameter: Tensor) -> Any:
+        return nn.Parameter(parameter.to("meta"))
+
+    with nn.modules.module.register_module_parameter_registration_hook(drop_data):
         twin = type(model)(copy.deepcopy(model.config))
     stored = model.state_dict().keys()
     for name, buffer in twin.named_buffers():

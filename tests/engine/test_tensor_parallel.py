@@ -21,7 +21,7 @@ def is_gone(process):
 def test_two_ranks_give_the_tokens_of_one_and_end_together(tiny, name, settings, victim):
     model, oracle = tiny(name), Oracle(tiny(name))
     cases = draw_cases(oracle, 0, 12) + [
-        ([token] * 40, {"max_new_tokens": 40, "min_new_tokens": 40}) for token in range(6)
+        ([token] * 40, {"max_new_tokens": 110, "min_new_tokens": 110}) for token in range(3, 7)
     ]
     with start_engine(model, tensor_parallel=2, assistant_model=str(model), cache_tokens=256, **settings) as engine:
         check_all(engine, oracle, cases)

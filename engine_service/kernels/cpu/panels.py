@@ -31,7 +31,7 @@ def split_columns(outputs: Tensor, lanes: int, gated: bool) -> Tensor:
     """[outputs, ...] as [panels, 2, lanes, ...]. A gated panel has gates in one half and their values in the other."""
     if gated:
         return torch.stack([_pad(half, lanes).unflatten(0, (-1, lanes)) for half in outputs.chunk(2)], dim=1)
-    return _pad(outputs, 2 * lanes).unflatten(0, (-1, 2, lanes))
+    return _pad(outputs, 2 * lanes).reshape(-1, 2, lanes, *outputs.shape[1:])
 
 
 def pack_panels(weight: Tensor, layout: Layout, lanes: int, gated: bool, arena: HugePageArena) -> Tensor:
