@@ -2,20 +2,18 @@
 
 import statistics
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from benchmarks.checks import WrongOutcomeError, check, shared_tokens, word_error_rate
-from benchmarks.jobs import Job, Outcome
+from benchmarks.jobs import Job, Outcome, Runner
 from benchmarks.peers.setup import MissingError
 from benchmarks.rounds import alternate, progress
 from benchmarks.systems.catalog import System
-from benchmarks.systems.peer import Peer
 from benchmarks.systems.process import SystemFailedError
-from benchmarks.systems.tandem import Tandem
 from benchmarks.workloads import Workload, rate
 from tandem_client import TandemError
 
@@ -32,7 +30,7 @@ def compare(workloads: list[Workload], systems: list[System], rounds: int) -> It
     for model in dict.fromkeys(workload.model for workload in workloads):
         group = [workload for workload in workloads if workload.model == model]
         with ExitStack() as stack:
-            running: dict[str, Tandem | Peer] = {}
+            running: dict[str, Runner] = {}
             absent: dict[str, Entry] = {}
             for system in systems:
                 if all(system.absence(workload) for workload in group):
@@ -48,7 +46,7 @@ def compare(workloads: list[Workload], systems: list[System], rounds: int) -> It
                 yield workload.name, absent | unable | measure(workload, able, rounds)
 
 
-def measure(workload: Workload, systems: dict[str, Tandem | Peer], rounds: int) -> dict[str, Entry]:
+def measure(workload: Workload, systems: Mapping[str, Runner], rounds: int) -> dict[str, Entry]:
     outcomes: dict[str, list[Outcome]] = {name: [] for name in systems}
     failed: dict[str, Entry] = {}
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,7 @@
 """One timed piece of work, and what a system made of it. Both cross to the peers' processes as JSON."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 
 @dataclass
@@ -25,3 +26,10 @@ class Outcome:
     # For a stream: when each token arrived, in seconds.
     arrivals: list[float] = field(default_factory=list)
     cached_tokens: int = 0
+
+
+class Runner(Protocol):
+    # Its version, and how it was built.
+    about: str
+
+    def run(self, job: Job) -> Outcome: ...

@@ -1,0 +1,1 @@
+"""Turns the results file into the tables and the plot of the docs."""

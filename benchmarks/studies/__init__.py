@@ -1,0 +1,1 @@
+"""Measurements of Tandem alone, and of the machine."""

@@ -1,0 +1,31 @@
+"""Memory bandwidth and peak arithmetic, and the work to set against them."""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.studies.arithmetic import Shape
+from benchmarks.systems.process import SystemFailedError, core_count
+from benchmarks.workloads import NEW_TOKENS, PROMPT_TOKENS, SMOLLM, SMOLLM_360M, WORKLOADS
+
+
+def measure(rounds: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        probe, source = Path(folder, "probe"), Path(__file__).with_name("probe.cpp")
+        flags = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
+        try:
+            subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", probe], check=True)
+            samples = [json.loads(subprocess.check_output([probe, str(core_count())])) for _ in range(rounds)]
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise SystemFailedError(str(error)) from error
+    work = {}
+    for name, workload in WORKLOADS.items():
+        if workload.model in (SMOLLM, SMOLLM_360M) and workload.beams == 1:
+            shape = Shape.of(workload.model)
+            operations = shape.operations(PROMPT_TOKENS, NEW_TOKENS) / NEW_TOKENS
+            work[name] = {"weights": shape.weights} if workload.stream else {"operations": operations}
+    # A ceiling is the best that was seen, not the median.
+    return {"peaks": {key: max(sample[key] for sample in samples) for key in samples[0]}, "work_a_token": work}

@@ -1,0 +1,128 @@
+"""The report, from made-up results."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import results
+from benchmarks.report.pages import UNMEASURED, tables, write_report
+from benchmarks.systems.process import REPOSITORY
+
+README = "Before\n<!-- headline -->\nstale\n<!-- /headline -->\nAfter\n"
+
+
+def record(figures: dict[str, Any]) -> dict[str, Any]:
+    return {"processor": "2 cores of Abacus", "rounds": 3, "figures": figures}
+
+
+def timed(*rates: float) -> dict[str, Any]:
+    return {"about": "1.0", "rates": list(rates)}
+
+
+def case(requests: int, operations: float, seconds: float) -> dict[str, float]:
+    sizes = {"prompt_tokens": 128, "idle_bytes": 1e9, "peak_bytes": 2e9}
+    return {"requests": requests, "operations": operations, "seconds": seconds, **sizes}
+
+
+RESULTS = {
+    "single": record(
+        {
+            "tandem-exact": timed(10, 130, 140),
+            "transformers": timed(20),
+            "llama.cpp-f16": timed(100),
+            "openvino-f16": timed(50),
+            "ctranslate2-float32": timed(30),
+            "tandem-int8": timed(150),
+            "llama.cpp-q8_0": timed(200),
+        }
+    ),
+    "beam": record(
+        {
+            "tandem-exact": timed(60),
+            "transformers": timed(10),
+            "llama.cpp-f16": {"absent": "has none"},
+            "openvino-f16": {"absent": "missing"},
+            "tandem-int8": timed(60),
+            "ctranslate2-int8": timed(40),
+        }
+    ),
+    "machine": record(
+        {"peaks": {"bytes": 52e9, "float32": 1e11, "int8": 4e11}, "work_a_token": {"single": {"weights": 1e8}}}
+    ),
+    "hops": record({"single, exact": {"engine": [100], "both hops": [90]}}),
+    "scaling": record({"requests": [case(16, 1, 2), case(160, 10, 22)]}),
+    "stall": record(
+        {"usual_gap": 0.02, "longest_gap": 2, "prefill": 2, "tokens_meanwhile": 1, "step_tokens": 256, "chunks": 4}
+    ),
+    "mixed": record(
+        {"together": 90, "apart": 100, "requests": 5, "arrival_rate": 1, "poisson": 60, "latency": {"All": [1] * 4}}
+    ),
+}
+
+
+@pytest.fixture
+def root(tmp_path: Path) -> Path:
+    (tmp_path / "docs").mkdir()
+    shutil.copy(REPOSITORY / "docs" / "performance.md", tmp_path / "docs")
+    (tmp_path / "README.md").write_text(README)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "| single | `exact` | 130 | 100 (llama.cpp) | 1.30× | 1.2× | met |",
+        "| single | `int8` | 150 | 200 (llama.cpp) | 0.75× | 1.3× | **missed, and slower** |",
+        "| beam | `int8` | 60.0 | 40.0 (CTranslate2) | 1.50× | 2× | **missed** |",
+        "| beam | `exact` | 60.0 | 10.0 (transformers) | 6.00× | 2× | unproven: a peer is absent |",
+        "| llama.cpp, f16 | 100 ±0% | has none |",
+        "| OpenVINO GenAI, f16 | 50.0 ±0% | missing |",
+        "| single | `exact` | Memory | 26.0 GB/s | 50% | 75%, **missed** |",
+        "| single, exact | 100 | 90.0 | 10.0% | Under 5%, **missed** |",
+        "| 10.0× | 11.0× | 1.0× | **missed** |",
+        "| 1 | One for each of 4 chunks of 256, **missed** |",
+        "| 90.0 | 100 | 90% | 85%, met |",
+        "Measured on 2 cores of Abacus, in 3 rounds.",
+    ],
+)
+def test_the_page_shows_wins_losses_and_absences(root: Path, row: str) -> None:
+    write_report(RESULTS, root)
+    assert row in (root / "docs" / "performance.md").read_text()
+
+
+def test_only_the_marked_regions_change(root: Path) -> None:
+    page = root / "docs" / "performance.md"
+    write_report({}, root)
+    blank = page.read_text()
+    assert blank.count(UNMEASURED) == len(tables({}))
+    write_report(RESULTS, root)
+    assert UNMEASURED not in page.read_text()
+    readme = (root / "README.md").read_text()
+    assert readme.startswith("Before\n<!-- headline -->\n|") and readme.endswith("<!-- /headline -->\nAfter\n")
+    assert "stale" not in readme and "0.75× llama.cpp" in readme and "Abacus" in readme
+    write_report({}, root)
+    assert page.read_text() == blank
+
+
+def test_a_readme_without_markers_is_left_alone(root: Path) -> None:
+    (root / "README.md").write_text("No figures\n")
+    write_report(RESULTS, root)
+    assert (root / "README.md").read_text() == "No figures\n"
+
+
+def test_the_plot_labels_each_ratio(root: Path) -> None:
+    write_report(RESULTS, root)
+    labels = set(ElementTree.parse(root / "docs" / "performance.svg").getroot().itertext())
+    assert {"1.30× llama.cpp", "0.75× llama.cpp (a peer is absent)", "2 cores of Abacus"} <= labels
+
+
+def test_saving_replaces_one_workload_and_keeps_the_others(tmp_path: Path) -> None:
+    path = tmp_path / "results.json"
+    results.save(path, "single", 1, {"transformers": timed(1)})
+    results.save(path, "beam", 1, {"transformers": timed(2)})
+    results.save(path, "single", 1, {"tandem-exact": timed(3)})
+    figures = {name: saved["figures"] for name, saved in results.load(path).items()}
+    assert figures == {"single": {"tandem-exact": timed(3)}, "beam": {"transformers": timed(2)}}
