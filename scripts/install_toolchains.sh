@@ -6,9 +6,11 @@ cd "$(dirname "$0")/.."
 
 packages=(
   golang-go golang-google-grpc-dev golang-google-protobuf-dev golang-google-genproto-dev
+  golang-github-golang-protobuf-1-5-dev  # apt would choose 1.3, which cannot encode the generated messages.
   protoc-gen-go protoc-gen-go-grpc
   libgrpc-java libprotobuf-java libgeronimo-annotation-1.3-spec-java libgoogle-gson-java libnetty-java libperfmark-java
   protobuf-compiler protobuf-compiler-grpc-java-plugin libprotobuf-dev
+  espeak-ng openssl  # Tests make their speech and certificates with these.
 )
 command -v javac >/dev/null || packages+=(default-jdk-headless)
 command -v npm >/dev/null || packages+=(nodejs npm)

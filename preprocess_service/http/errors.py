@@ -22,7 +22,7 @@ _STATUSES = {
     StatusCode.UNAVAILABLE: (503, "server_error"),
     StatusCode.DEADLINE_EXCEEDED: (504, "server_error"),
 }
-_PARAMS = {own: name for name, own in reversed(ALIASES.items())} | {"prompt.media[0]": "file"}
+_PARAMS = {own: name for name, own in reversed(ALIASES.items())} | {"prompt.media[0].data": "file"}
 
 
 def describe(error: RequestError) -> tuple[int, dict[str, Any]]:

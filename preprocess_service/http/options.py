@@ -47,7 +47,7 @@ def read_options(body: Fields, request: GenerateRequest) -> None:
     # OpenAI's defaults, in place of the model's.
     if config.do_sample or not config.HasField("do_sample"):
         for name, value in (("do_sample", True), ("temperature", 1.0), ("top_p", 1.0), ("top_k", 0)):
-            if not config.HasField(name):  # type: ignore[arg-type]
+            if not config.HasField(name):
                 setattr(config, name, value)
     if (negative := body.take("negative_prompt", str)) is not None:
         request.negative_prompt.text = negative

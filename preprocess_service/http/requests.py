@@ -32,7 +32,7 @@ def parse_body(data: bytes) -> Fields:
     return Fields(value)
 
 
-def read_completion(body: Fields, max_prompts: int) -> Job:
+def read_completion(body: Fields, max_prompts: int, max_bytes: int) -> Job:
     shared = pb.GenerateRequest()
     body.one_of("best_of", 1, body.left.get("n", 1))
     read_options(body, shared)
@@ -43,6 +43,9 @@ def read_completion(body: Fields, max_prompts: int) -> Job:
     prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
     if len(prompts) > max_prompts:
         raise FieldError("prompt", f"got {len(prompts)} prompts; at most {max_prompts} are allowed")
+    if len(prompts) * (size := shared.ByteSize()) > max_bytes:
+        problem = f"got {len(prompts)} prompts, each with {size} bytes of options; the limit is {max_bytes} in all"
+        raise FieldError("prompt", problem)
     echo = bool(body.take("echo", bool))
     requests = []
     for prompt in prompts:

@@ -34,7 +34,7 @@ class Routes:
         self._started = int(time.time())
 
     def application(self) -> web.Application:
-        completion = partial(read_completion, max_prompts=self._settings.max_batch_size)
+        completion = partial(read_completion, max_prompts=self._settings.max_batch_size, max_bytes=self._max_bytes)
         application = web.Application(middlewares=[failures_as_bodies], client_max_size=self._max_bytes)
         application.router.add_get("/v1/models", self._models)
         application.router.add_get("/v1/models/{name:.+}", self._models)

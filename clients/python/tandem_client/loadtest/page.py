@@ -39,13 +39,21 @@ def render_page(report: Report) -> str:
         }
         sections["Throughput by load"] = _plot(rates, "Requests offered/s", "Requests/s")
     body = "".join(f"<section><h2>{escape(title)}</h2>{content}</section>" for title, content in sections.items())
-    settings = ", ".join(f"{name} {value}" for name, value in report.settings.items() if value)
+    settings = " ".join(_flag(name, value) for name, value in report.settings.items() if value)
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f"<title>Load test</title><style>{_STYLE}</style><h1>Load test</h1>"
-        f"<p>{escape(report.model)} at {escape(report.target)}<br>{escape(f'{settings}, seed {report.seed}')}</p>"
+        f"<p>{escape(report.model)} at {escape(report.target)}<br>{escape(f'{settings} --seed {report.seed}')}</p>"
         f"<main>{body}</main></html>\n"
     )
+
+
+def _flag(name: str, value: object) -> str:
+    if isinstance(value, dict):
+        value = ",".join(f"{mode}={weight:g}" for mode, weight in value.items())
+    elif isinstance(value, list):
+        value = "-".join(map(str, dict.fromkeys(value)))
+    return f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
 
 
 def _table(rows: Rows) -> str:

@@ -13,6 +13,8 @@ from charset_normalizer import from_bytes
 
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 20
+_ASKERS = ("human", "user")
+_OTHER_SPEAKERS = ("system", "gpt", "chatgpt", "assistant", "bing", "bard", "tool")
 _SPACE = re.compile(r"\s*")
 
 
@@ -71,12 +73,21 @@ def _prompt_of(record: Any, number: int) -> str:
         fields = {key.strip().lower(): value for key, value in record.items()}
         record = fields.get("prompt")
         if record is None and isinstance(turns := fields.get("conversations"), list):
-            asked = (turn for turn in turns if isinstance(turn, dict) and turn.get("from") in ("human", "user"))
-            # ShareGPT has conversations in which nobody asks anything.
-            record = next(asked, {"value": ""}).get("value")
+            record = _first_question(turns, number)
     if not isinstance(record, str):
         raise ValueError(f'record {number} needs text under "prompt", or ShareGPT\'s "conversations"')
     return record
+
+
+def _first_question(turns: list[Any], number: int) -> Any:
+    for turn in turns:
+        speaker = str(turn.get("from") if isinstance(turn, dict) else None).strip().lower()
+        if speaker in _ASKERS:
+            return turn.get("value")
+        if speaker not in _OTHER_SPEAKERS:
+            raise ValueError(f'record {number} has a turn "from" {speaker!r:.40}; expected "human" or "gpt"')
+    # ShareGPT has conversations in which nobody asks anything.
+    return ""
 
 
 def _from_table(text: str) -> Iterator[str]:

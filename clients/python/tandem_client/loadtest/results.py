@@ -103,7 +103,8 @@ class Report:
                 Stage(**stage | {name: stage[name] and Percentiles(**stage[name]) for name in LATENCIES})
                 for stage in stored["stages"]
             ]
-            return Report(**{name: stored[name] for name in Report.__dataclass_fields__} | {"stages": stages})
+            values: dict[str, Any] = {name: stored[name] for name in Report.__dataclass_fields__} | {"stages": stages}
+            return Report(**values)
         except (KeyError, TypeError) as error:
             raise ValueError(f"The load test result is incomplete: {error}") from error
 
