@@ -73,7 +73,9 @@ class Answer:
         return message
 
     def _logprobs(self, index: int, output: pb.Output) -> Json:
-        content = [_token(each.token) | {"top_logprobs": list(map(_token, each.top))} for each in output.logprobs]
+        content: list[Json] = [
+            _token(each.token) | {"top_logprobs": list(map(_token, each.top))} for each in output.logprobs
+        ]
         if self._job.is_chat:
             return {"content": content}
         offsets = []
