@@ -1,6 +1,7 @@
 """The requests of one call to the engine. What its reader has yet to take is kept here, so the batch never waits."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -81,7 +82,7 @@ class Session:
             ticket.unsent = []
 
     def report(self, report: Report) -> None:
-        ticket = report.ticket
+        ticket: Ticket = report.ticket
         if self.tickets.get(ticket.handle) is not ticket:
             return
         if not ticket.unsent:
@@ -89,7 +90,9 @@ class Session:
             self.changed.set()
         ticket.unsent.append(report)
         if len(ticket.unsent) > 1 or report.prompt_logprobs or (report.deltas and report.deltas[0].logprobs):
-            ticket.unsent_bytes += estimate_bytes(report)
+            # What a plugin got wrong fails its own request in `take`, and must not stop this step's other reports.
+            with suppress(AttributeError, TypeError):
+                ticket.unsent_bytes += estimate_bytes(report)
             if ticket.unsent_bytes > self._max_unsent_bytes and report.error is None:
                 self._stop_work(ticket)
                 error = overloaded(f"More than {self._max_unsent_bytes} bytes of the answer are waiting for its reader")
