@@ -15,7 +15,7 @@ from PIL import Image
 from tandem.errors import RequestError
 from tandem.tensors import encode_tensor
 from tandem.v1 import engine_pb2, generation_pb2
-from tests.preprocess.helpers import refused
+from tests.preprocess.helpers import WHISPER, refused
 from tests.production import cluster
 from tests.production.calls import Code, request, stub
 from tests.production.fuzzing import variants
@@ -137,6 +137,15 @@ def test_media(vision, speech):
     raw = {"tensor": encode_tensor(np.zeros(100, np.float32)), "sample_rate": 8000}
     for front, prompts in ((vision, pictures), (speech, [{"media": [{"data": sound.getvalue()}]}, {"media": [raw]}])):
         fuzz(front, FRONT + "Preprocess", [generation_pb2.PreprocessRequest(prompt=each) for each in prompts], 200)
+
+
+@pytest.mark.slow
+def test_the_engine_of_a_speech_model(speech, start):
+    prompt = {"media": [{"tensor": encode_tensor(np.zeros(1600, np.float32)), "sample_rate": 16000}]}
+    inputs = stub(speech).Preprocess(generation_pb2.PreprocessRequest(prompt=prompt)).inputs
+    configs = [{}, {"num_beams": 2}, {"transcription": {"language": "en", "return_timestamps": True}}]
+    seeds = [engine_pb2.EngineRequest(inputs=inputs, config={"max_new_tokens": 3, **each}) for each in configs]
+    fuzz(start(cluster.engine(WHISPER, plugin=None, max_sequences=3)), ENGINE + "Generate", seeds, 150)
 
 
 def test_bytes_that_are_no_message_are_refused_by_name(target):
