@@ -98,7 +98,8 @@ class Engine:
             sequence.advance(end)
         if plan.lane is self.assembly.main.lane:
             self.assembly.host.load = len(plan.chunks)
-        parts = iter(() if logits is None else logits.split([rows for _, rows, _ in plan.jobs if rows]))
+        sizes = [rows for _, rows, _ in plan.jobs if rows]
+        parts = iter(() if logits is None else (logits,) if len(sizes) == 1 else logits.split_with_sizes(sizes))
         given, now = [], time.monotonic()
         for task, rows, complete in plan.jobs:
             task.started_at = task.started_at or started

@@ -182,6 +182,7 @@ def _read(checkpoint: Checkpoint) -> Any:
         dtype="auto",
         attn_implementation="eager",
         experts_implementation="eager",
+        use_kernels=False,
         use_safetensors=True,
         output_loading_info=True,
     )

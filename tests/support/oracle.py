@@ -55,7 +55,7 @@ class Oracle:
         self.has_encoder = getattr(transformers.AutoConfig.from_pretrained(name), "is_encoder_decoder", False)
         kind = kind or (transformers.AutoModelForSeq2SeqLM if self.has_encoder else transformers.AutoModelForCausalLM)
         self.model = kind.from_pretrained(
-            name, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+            name, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager", use_kernels=False
         ).eval()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         self.vocab_size = self.model.config.get_text_config().vocab_size

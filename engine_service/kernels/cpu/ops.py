@@ -31,7 +31,7 @@ class _LinearOp(Structure):
     _fields_ = _fields(
         (c_int64, "kind"),
         (c_void_p, "input output residual weight bias"),
-        (c_int64, "inputs outputs panels panel_bytes layout activation gated"),
+        (c_int64, "inputs outputs panels stripe_bytes layout activation gated"),
         (_Norm, "norm"),
     )
 
@@ -58,15 +58,14 @@ class _AttentionOp(Structure):
 
 
 def linear_op(layer: Linear, norm: Norm | None) -> Structure:
-    panels, panel_bytes = layer.weight.shape
     return _LinearOp(
         kind=_LINEAR,
         weight=layer.weight.data_ptr(),
         bias=_address(layer.bias),
         inputs=layer.in_features,
         outputs=layer.out_features,
-        panels=panels,
-        panel_bytes=panel_bytes,
+        panels=layer.weight.shape[1],
+        stripe_bytes=layer.weight.stride(0),
         layout=layer.layout,
         activation=layer.activation,
         gated=layer.gated,

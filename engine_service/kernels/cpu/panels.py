@@ -10,7 +10,8 @@ from torch import Tensor
 from engine_service.kernels.interface import Linear
 from engine_service.memory import HugePageArena
 
-CHUNK = 32
+CHUNK, STRIPES = 32, 8
+_PAGE_BYTES = 4096
 # Bounds the temporary copies that packing makes.
 _WEIGHTS_AT_ONCE = 2**21
 
@@ -21,6 +22,9 @@ class Layout(IntEnum):
     BFLOAT16 = 2
     INT8 = 3
     BFLOAT16_DOT = 4
+
+
+_WEIGHT_BYTES = {Layout.FLOAT32: 4, Layout.FLOAT16: 2, Layout.BFLOAT16: 2, Layout.INT8: 1, Layout.BFLOAT16_DOT: 2}
 
 
 def as_stored(dtype: torch.dtype) -> Layout:
@@ -35,32 +39,40 @@ def split_columns(outputs: Tensor, lanes: int, gated: bool) -> Tensor:
 
 
 def pack_panels(weight: Tensor, layout: Layout, lanes: int, gated: bool, arena: HugePageArena) -> Tensor:
-    """Returns uint8 [panels, bytes]."""
+    """Returns uint8 [stripes, panels, bytes]. The scales of int8 weights follow the last stripe."""
     halves = weight.chunk(2) if gated else (weight,)
     per_panel = lanes if gated else 2 * lanes
     at_once = max(1, _WEIGHTS_AT_ONCE // (2 * lanes * weight.shape[1]))
     panels = -(-len(halves[0]) // per_panel)
-    packed = None
+    chunks = -(-weight.shape[1] // CHUNK)
+    panel_bytes = chunks * CHUNK // STRIPES * 2 * lanes * _WEIGHT_BYTES[layout]
+    # Stripes start at different places in a page, so that they do not compete for the same sets of the cache.
+    stripe_bytes = -(-panels * panel_bytes // _PAGE_BYTES) * _PAGE_BYTES + _PAGE_BYTES // STRIPES
+    scale_bytes = panels * chunks * 4 * lanes if layout == Layout.INT8 else 0
+    memory = arena.take(STRIPES * stripe_bytes + scale_bytes)
+    packed = memory.as_strided((STRIPES, panels, panel_bytes), (stripe_bytes, panel_bytes, 1))
     for first in range(0, panels, at_once):
         part = torch.cat([half[first * per_panel : (first + at_once) * per_panel] for half in halves])
-        part = _arrange(split_columns(F.pad(part, (0, -part.shape[1] % CHUNK)), lanes, gated), layout)
-        if packed is None:
-            packed = arena.take(panels * part.shape[1]).view(panels, -1)
-        packed[first : first + at_once] = part
-    assert packed is not None
+        part = split_columns(F.pad(part, (0, -part.shape[1] % CHUNK)), lanes, gated)
+        if layout == Layout.INT8:
+            part, scales = _quantize(part)
+            memory[STRIPES * stripe_bytes :].view(panels, -1)[first : first + at_once] = scales
+        pieces = _arrange(part, layout).contiguous().flatten(1).view(torch.uint8).view(len(part), chunks, STRIPES, -1)
+        packed[:, first : first + at_once] = pieces.permute(2, 0, 1, 3).flatten(2)
     return packed
 
 
 def read_rows(table: Linear, ids: Tensor, lanes: int) -> Tensor:
     """Rows of the original weight, as float32. In numpy, which is quicker than torch for a handful."""
     panel, column = np.divmod(ids.numpy(), 2 * lanes)
-    data = table.weight.numpy()
+    stored = {Layout.FLOAT32: np.float32, Layout.FLOAT16: np.float16, Layout.BFLOAT16: np.uint16}[Layout(table.layout)]
+    data = table.weight.numpy().view(stored).reshape(*table.weight.shape[:2], -1, CHUNK // STRIPES, 2 * lanes)
     if table.layout == Layout.BFLOAT16:
-        bits = data.view(np.uint16).reshape(len(data), -1, lanes, 2)[panel, :, column % lanes, column // lanes]
-        rows = (bits.astype(np.uint32) << 16).view(np.float32)
+        rows = (data[:, panel, :, :, column % lanes * 2 + column // lanes].astype(np.uint32) << 16).view(np.float32)
     else:
-        stored = {Layout.FLOAT32: np.float32, Layout.FLOAT16: np.float16}[Layout(table.layout)]
-        rows = data.view(stored).reshape(len(data), -1, 2 * lanes)[panel, :, column]
+        rows = data[:, panel, :, :, column]
+    # From [row, stripe, chunk, input of a piece].
+    rows = rows.swapaxes(1, 2).reshape(len(panel), -1)
     return torch.from_numpy(np.ascontiguousarray(rows[:, : table.in_features], dtype=np.float32))
 
 
@@ -68,21 +80,20 @@ def _pad(outputs: Tensor, multiple: int) -> Tensor:
     return F.pad(outputs, (0, 0) * (outputs.ndim - 1) + (0, -len(outputs) % multiple))
 
 
-def _as_bytes(panels: Tensor, kept_dimensions: int = 1) -> Tensor:
-    return panels.contiguous().flatten(kept_dimensions).view(torch.uint8)
+def _quantize(panels: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the weights plus 128, and the bytes of each panel's scales."""
+    groups = panels.float().unflatten(3, (-1, CHUNK))
+    # The margin keeps the peak within 127 steps once the scale is rounded to bfloat16.
+    scales = (groups.abs().amax(-1, keepdim=True) * (1.004 / 127)).clamp(min=1e-30).bfloat16()
+    steps = ((groups / scales).round() + 128).to(torch.uint8).flatten(3)
+    return steps, _arrange(scales[..., 0], Layout.BFLOAT16).contiguous().flatten(1).view(torch.uint8)
 
 
 def _arrange(panels: Tensor, layout: Layout) -> Tensor:
-    """`panels` is [panels, 2, lanes, inputs]."""
+    """Takes [panels, 2, lanes, inputs] to the order that the kernel reads it in."""
     if layout == Layout.BFLOAT16:
-        return _as_bytes(panels.permute(0, 3, 2, 1))
-    if layout == Layout.BFLOAT16_DOT:
-        return _as_bytes(panels.bfloat16().unflatten(3, (-1, 2)).permute(0, 3, 1, 2, 4))
-    if layout == Layout.INT8:
-        groups = panels.float().unflatten(3, (-1, CHUNK))
-        # The margin keeps the peak within 127 steps once the scale is rounded to bfloat16.
-        scales = (groups.abs().amax(-1, keepdim=True) * (1.004 / 127)).clamp(min=1e-30).bfloat16()
-        steps = ((groups / scales).round() + 128).to(torch.uint8).unflatten(4, (-1, 4))
-        parts = [_as_bytes(steps.permute(0, 3, 4, 1, 2, 5), 2), _as_bytes(scales[..., 0].permute(0, 3, 2, 1), 2)]
-        return torch.cat(parts, dim=2).flatten(1)
-    return _as_bytes(panels.to(torch.float16 if layout == Layout.FLOAT16 else torch.float32).permute(0, 3, 1, 2))
+        return panels.permute(0, 3, 2, 1)
+    stored = {Layout.FLOAT32: torch.float32, Layout.FLOAT16: torch.float16, Layout.BFLOAT16_DOT: torch.bfloat16}
+    inputs_a_lane = {Layout.BFLOAT16_DOT: 2, Layout.INT8: 4}.get(layout, 1)
+    panels = panels.to(stored.get(layout, torch.uint8))
+    return panels.reshape(*panels.shape[:3], -1, inputs_a_lane).permute(0, 3, 1, 2, 4)

@@ -23,7 +23,8 @@ class TileAttention {
   static constexpr bool QUANTIZED = std::is_same_v<Element, int8_t>;
 
  public:
-  TileAttention(const AttentionOp& op, const QueryTile& tile, const float* queries) : op_(op), tile_(tile) {
+  TileAttention(const AttentionOp& op, const QueryTile& tile, const QueryTile* next, const float* queries)
+      : op_(op), tile_(tile), next_(next && next->cold ? next : nullptr) {
     static thread_local Scratch scratch;
     int group = op.heads / op.kv_heads;
     table_ = op.tables + op.table_starts[tile.first / group];
@@ -62,6 +63,13 @@ class TileAttention {
   };
 
   INLINE HeadBlock<Element> block_of(int key) const { return {op_, table_[key / BLOCK_TOKENS], tile_.kv_head}; }
+
+  // The next tile's keys, to fetch while this one mixes values that are in the cache already.
+  INLINE const Element* next_keys(int key) const {
+    int row = next_ ? next_->first / (op_.heads / op_.kv_heads) : 0;
+    if (!next_ || key >= op_.lengths[row]) return nullptr;
+    return HeadBlock<Element>(op_, op_.tables[op_.table_starts[row] + key / BLOCK_TOKENS], next_->kv_head).keys;
+  }
 
   template <int Q, bool COLD>
   __attribute__((noinline)) void score() {
@@ -131,14 +139,19 @@ class TileAttention {
     for (int key = begin_; key < end_;) {
       const Element* values = block_of(key).values + key % BLOCK_TOKENS * width + column;
       const float* weights = weights_ + key - origin_;
+      const Element* wanted = next_keys(key);
+      wanted = wanted ? wanted + key % BLOCK_TOKENS * width + column : values;
       for (int stop = std::min(end_, (key / BLOCK_TOKENS + 1) * BLOCK_TOKENS); key < stop; key++) {
         Floats lanes[V];
-        UNROLL for (int v = 0; v < V; v++) lanes[v] = load_widened(values + v * LANES);
+        UNROLL for (int v = 0; v < V; v++) {
+          lanes[v] = load_widened(values + v * LANES);
+          __builtin_prefetch(wanted + v * LANES, 0, 2);
+        }
         UNROLL for (int i = 0; i < Q; i++) {
           Floats weight = splat(weights[i * stride]);
           UNROLL for (int v = 0; v < V; v++) sums[i][v] = fma(weight, lanes[v], sums[i][v]);
         }
-        values += width, weights++;
+        values += width, wanted += width, weights++;
       }
     }
     Floats results[Q][V];
@@ -152,6 +165,7 @@ class TileAttention {
 
   const AttentionOp& op_;
   const QueryTile& tile_;
+  const QueryTile* next_;
   const int32_t* table_;
   Query queries_[TILE_QUERIES];
   // The keys that any of the queries can see, and the key that each row of weights starts at.
@@ -188,7 +202,9 @@ void attention_with(const AttentionOp& op, int rows, Workers& workers) {
     }
   });
   plan_tiles(op, rows, workers.count(), tiles);
-  workers.run(tiles.size(), [&](int task) { TileAttention<Element>(op, tiles[task], queries).run(); });
+  workers.run(tiles.size(), [&](size_t task) {
+    TileAttention<Element>(op, tiles[task], task + 1 < tiles.size() ? &tiles[task + 1] : nullptr, queries).run();
+  });
 }
 
 inline void attention(const AttentionOp& op, int rows, Workers& workers) {

@@ -6,8 +6,8 @@
 #include "rowwise.h"
 #include "workers.h"
 
-// How far ahead to fetch when each weight is used once.
-constexpr int64_t STREAM_LOOKAHEAD_BYTES = 4096;
+// How far ahead in each stripe to fetch when each weight is used once.
+constexpr int64_t STREAM_LOOKAHEAD_BYTES = 1024;
 // The packed inputs that one pass over the weights should keep in a core's own cache.
 constexpr int64_t BAND_BYTES = 512 * 1024;
 
@@ -28,11 +28,14 @@ inline void finish_rows(const LinearOp& op, const Floats (*sums)[2], int64_t fir
 }
 
 template <class Product, int R>
-__attribute__((noinline)) void multiply_tile(const typename Product::Chunk* x, int chunks, const char* weights,
-                                             Lookahead ahead, Floats (*result)[2]) {
+__attribute__((noinline)) void multiply_tile(const typename Product::Chunk* x, int chunks, Cursor at,
+                                             int64_t lookahead_step, Floats (*result)[2]) {
   Floats sums[R][2];
   UNROLL for (int r = 0; r < R; r++) sums[r][0] = sums[r][1] = Floats{};
-  for (int chunk = 0; chunk < chunks; chunk++, x += R) Product::template accumulate<R>(x, weights, ahead, sums);
+  for (int chunk = 0; chunk < chunks; chunk++, x += R) {
+    Product::template accumulate<R>(x, at, sums);
+    at.piece += Product::PIECE_BYTES, at.scales += sizeof(Floats), at.lookahead += lookahead_step;
+  }
   UNROLL for (int r = 0; r < R; r++) result[r][0] = sums[r][0], result[r][1] = sums[r][1];
 }
 
@@ -72,15 +75,17 @@ void linear_with(const LinearOp& op, int rows, Workers& workers) {
   workers.run(bands * op.panels, [&](int task) {
     int band = task / op.panels, panel = task % op.panels;
     int first_tile = band * tiles / bands, band_tiles = (band + 1) * tiles / bands - first_tile;
-    const char* weights = op.weight + panel * op.panel_bytes;
+    int64_t panel_bytes = chunks * Product::PIECE_BYTES;
+    const char* scales = op.weight + STRIPES * op.stripe_bytes + panel * chunks * sizeof(Floats);
+    Cursor at{op.weight + panel * panel_bytes, scales, op.stripe_bytes, STREAM_LOOKAHEAD_BYTES};
     for (int i = 0; i < band_tiles; i++) {
       // Several tiles reuse a panel from the cache, and each fetches its share of the next one.
-      Lookahead ahead{weights + op.panel_bytes + i * op.panel_bytes / band_tiles, ceil_div(sizeof(Floats), band_tiles)};
-      if (band_tiles == 1) ahead.next = weights + STREAM_LOOKAHEAD_BYTES;
+      if (band_tiles > 1) at.lookahead = panel_bytes + i * panel_bytes / band_tiles;
+      int64_t lookahead_step = ceil_div(Product::PIECE_BYTES, band_tiles) - Product::PIECE_BYTES;
       int64_t first = tile_start(first_tile + i), count = tile_start(first_tile + i + 1) - first;
       Floats sums[Product::ROWS][2];
       with_constant<Product::ROWS>(count, [&](auto R) {
-        multiply_tile<Product, R>(packed + first * chunks, chunks, weights, ahead, sums);
+        multiply_tile<Product, R>(packed + first * chunks, chunks, at, lookahead_step, sums);
       });
       finish_rows(op, sums, first, count, panel);
     }

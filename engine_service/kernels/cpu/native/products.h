@@ -3,27 +3,33 @@
 // Weights lie in panels two vectors wide, and inputs in chunks of CHUNK values a row. Each output is one
 // running sum over the inputs in order, so it does not depend on how many rows or threads there are.
 //
+// A core reads memory a third faster from several places at once than from one. So a matrix is STRIPES long
+// runs of bytes, and each chunk of a panel has its PIECE consecutive inputs in each of them.
+//
 // A product type has:
 //   ROWS         the most rows whose sums fit in registers
 //   Chunk        one row's part of a chunk
+//   PIECE_BYTES  of weights, in one stripe of a chunk
 //   pack         converts CHUNK floats to a Chunk
-//   accumulate   adds one chunk of R rows to their sums, and moves past its weights
+//   accumulate   adds one chunk of R rows to their sums
 #pragma once
 
 #include "simd.h"
 
-constexpr int CHUNK = 32;
+constexpr int CHUNK = 32, STRIPES = 8, PIECE = CHUNK / STRIPES;
 
-// Walks through weights that are wanted next, so that they arrive from memory during the arithmetic.
-struct Lookahead {
-  const char* next;
-  int64_t stride;  // For each vector of weights that is read.
-
-  INLINE void advance() {
-    __builtin_prefetch(next, 0, 2);
-    next += stride;
-  }
+// Where a chunk's weights are.
+struct Cursor {
+  const char* piece;  // In the first stripe.
+  const char* scales;
+  int64_t stripe_bytes;
+  int64_t lookahead;  // From each piece to weights that are wanted later, and can arrive during the arithmetic.
 };
+
+template <int BYTES>
+INLINE void prefetch(const char* from) {
+  UNROLL for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(from + line, 0, 2);
+}
 
 struct Float32Weights {
   static constexpr int VECTORS = 2;
@@ -50,7 +56,7 @@ struct Bfloat16Weights {
 
 template <class Weights>
 struct FloatProduct {
-  static constexpr int ROWS = REGISTERS == 32 ? 12 : 5;
+  static constexpr int ROWS = REGISTERS == 32 ? 12 : 5, PIECE_BYTES = PIECE * Weights::VECTORS * sizeof(Floats);
   struct Chunk {
     float values[CHUNK];
   };
@@ -58,16 +64,17 @@ struct FloatProduct {
   static INLINE void pack(const float* from, Chunk& to) { std::memcpy(to.values, from, sizeof to.values); }
 
   template <int R>
-  static INLINE void accumulate(const Chunk* x, const char*& weights, Lookahead& ahead, Floats (&sums)[R][2]) {
-    _Pragma("GCC unroll 2") for (int k = 0; k < CHUNK; k++) {
-      Floats left, right;
-      Weights::widen(weights, left, right);
-      weights += Weights::VECTORS * sizeof(Floats);
-      UNROLL for (int i = 0; i < Weights::VECTORS; i++) ahead.advance();
-      UNROLL for (int r = 0; r < R; r++) {
-        Floats value = splat(x[r].values[k]);
-        sums[r][0] = fma(value, left, sums[r][0]);
-        sums[r][1] = fma(value, right, sums[r][1]);
+  static INLINE void accumulate(const Chunk* x, Cursor at, Floats (&sums)[R][2]) {
+    _Pragma("GCC unroll 1") for (int first = 0; first < CHUNK; first += PIECE, at.piece += at.stripe_bytes) {
+      prefetch<PIECE_BYTES>(at.piece + at.lookahead);
+      UNROLL for (int k = 0; k < PIECE; k++) {
+        Floats left, right;
+        Weights::widen(at.piece + k * PIECE_BYTES / PIECE, left, right);
+        UNROLL for (int r = 0; r < R; r++) {
+          Floats value = splat(x[r].values[first + k]);
+          sums[r][0] = fma(value, left, sums[r][0]);
+          sums[r][1] = fma(value, right, sums[r][1]);
+        }
       }
     }
   }
@@ -79,7 +86,7 @@ struct FloatProduct {
 
 // Each chunk of a row, and of a column of weights, has its own scale. A lane holds four inputs of one column.
 struct Int8Product {
-  static constexpr int ROWS = REGISTERS == 32 ? 6 : 4;
+  static constexpr int ROWS = REGISTERS == 32 ? 6 : 4, PIECE_BYTES = 2 * sizeof(Ints);
   struct Chunk {
     int8_t values[CHUNK];
     float scale;
@@ -134,13 +141,12 @@ struct Int8Product {
   }
 
   template <int R>
-  static INLINE void accumulate(const Chunk* x, const char*& weights, Lookahead& ahead, Floats (&sums)[R][2]) {
+  static INLINE void accumulate(const Chunk* x, Cursor at, Floats (&sums)[R][2]) {
     Ints totals[R][2];
     UNROLL for (int r = 0; r < R; r++) totals[r][0] = totals[r][1] = splat(x[r].offset);
-    UNROLL for (int k = 0; k < CHUNK; k += 4) {
-      Ints left = load<Ints>(weights), right = load<Ints>(weights + sizeof(Ints));
-      weights += 2 * sizeof(Ints);
-      ahead.advance(), ahead.advance();
+    UNROLL for (int k = 0; k < CHUNK; k += PIECE, at.piece += at.stripe_bytes) {
+      Ints left = load<Ints>(at.piece), right = load<Ints>(at.piece + sizeof(Ints));
+      prefetch<PIECE_BYTES>(at.piece + at.lookahead);
       UNROLL for (int r = 0; r < R; r++) {
         Ints inputs = splat(load<int32_t>(x[r].values + k));
         totals[r][0] = dot(totals[r][0], left, inputs);
@@ -148,9 +154,8 @@ struct Int8Product {
       }
     }
     Floats scales[2];
-    Bfloat16Weights::widen(weights, scales[0], scales[1]);
-    weights += sizeof(Floats);
-    ahead.advance();
+    Bfloat16Weights::widen(at.scales, scales[0], scales[1]);
+    prefetch<sizeof(Floats)>(at.scales + at.lookahead / 2);
     UNROLL for (int r = 0; r < R; r++) {
       UNROLL for (int half = 0; half < 2; half++) {
         sums[r][half] = fma(to_floats(totals[r][half]), scales[half] * x[r].scale, sums[r][half]);
@@ -162,7 +167,7 @@ struct Int8Product {
 #if defined(__AVX512BF16__)
 // Inputs are rounded to bfloat16 too. A lane holds two inputs of one column.
 struct Bfloat16Product {
-  static constexpr int ROWS = 12;
+  static constexpr int ROWS = 12, PIECE_BYTES = PIECE * sizeof(Ints);
   struct Chunk {
     int32_t pairs[CHUNK / 2];
   };
@@ -172,15 +177,17 @@ struct Bfloat16Product {
   }
 
   template <int R>
-  static INLINE void accumulate(const Chunk* x, const char*& weights, Lookahead& ahead, Floats (&sums)[R][2]) {
-    _Pragma("GCC unroll 2") for (int k = 0; k < CHUNK / 2; k++) {
-      __m512bh left = load<__m512bh>(weights), right = load<__m512bh>(weights + sizeof(Ints));
-      weights += 2 * sizeof(Ints);
-      ahead.advance(), ahead.advance();
-      UNROLL for (int r = 0; r < R; r++) {
-        __m512bh inputs = (__m512bh)splat(x[r].pairs[k]);
-        sums[r][0] = _mm512_dpbf16_ps(sums[r][0], left, inputs);
-        sums[r][1] = _mm512_dpbf16_ps(sums[r][1], right, inputs);
+  static INLINE void accumulate(const Chunk* x, Cursor at, Floats (&sums)[R][2]) {
+    _Pragma("GCC unroll 1") for (int first = 0; first < CHUNK; first += PIECE, at.piece += at.stripe_bytes) {
+      prefetch<PIECE_BYTES>(at.piece + at.lookahead);
+      UNROLL for (int k = 0; k < PIECE; k += 2) {
+        __m512bh left = load<__m512bh>(at.piece + k * sizeof(Ints));
+        __m512bh right = load<__m512bh>(at.piece + (k + 1) * sizeof(Ints));
+        UNROLL for (int r = 0; r < R; r++) {
+          __m512bh inputs = (__m512bh)splat(x[r].pairs[(first + k) / 2]);
+          sums[r][0] = _mm512_dpbf16_ps(sums[r][0], left, inputs);
+          sums[r][1] = _mm512_dpbf16_ps(sums[r][1], right, inputs);
+        }
       }
     }
   }
