@@ -20,6 +20,13 @@ from tests.support.services import Service
 
 PLUGINS = str(Path(__file__).with_name("faults.py"))
 _FORKS = multiprocessing.get_context("forkserver")
+# A process has one fork server, so this list replaces that of tests.support.engines, and must cover it.
+_FORKS.set_forkserver_preload(
+    [
+        *("engine_service.server.service", "transformers.models.auto.tokenization_auto", "transformers.modeling_utils"),
+        *("engine_service.main", "preprocess_service.main", "preprocess_service.servicer", __name__),
+    ]
+)
 
 
 def _run(kind, model, listen, settings, environment, log_file, pipe):
