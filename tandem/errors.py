@@ -95,10 +95,6 @@ def read_retry_seconds(details: Iterable[any_pb2.Any]) -> float | None:
     return None
 
 
-def unimplemented(field: str) -> FieldError:
-    return FieldError(field, "not implemented in this version", grpc.StatusCode.UNIMPLEMENTED)
-
-
 def _shorten(message: str) -> str:
     encoded = message.encode(errors="replace")
     if len(encoded) <= _MAX_MESSAGE_BYTES:

@@ -127,7 +127,7 @@ class ModelDrafter(Drafter):
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._prompt = _readable(request.prompt, request.host.draft_reads_media)
+        self._prompt = _readable(request.prompt, request.host)
         self._sequences: dict[Branch, Sequence] = {}
         self._acceptance = Acceptance(prior=0.75)
         self._drafted_at = 0
@@ -170,14 +170,16 @@ class ModelDrafter(Drafter):
         return sequence
 
 
-def _readable(prompt: Prompt, reads_media: bool) -> Prompt | None:
-    """The prompt without the rows that only the main model can read, or None if an encoder's are among them."""
+def _readable(prompt: Prompt, host: Host) -> Prompt | None:
+    """The prompt without the rows that only the main model can read, or None if it cannot read the source."""
 
     def is_readable(part: Prompt) -> bool:
-        return all(span.is_media and reads_media for span in part.spans)
+        return all(span.is_media and host.draft_reads_media for span in part.spans)
 
-    if prompt.source is not None and not is_readable(prompt.source):
-        return None
+    if (source := prompt.source) is not None:
+        encoder = host.draft_lane and host.draft_lane.encoder
+        if not encoder or len(source.tokens) > encoder.context_length or not is_readable(source):
+            return None
     if is_readable(prompt):
         return dataclasses.replace(prompt, token_types=None)
     covered = {index for span in prompt.spans for index in range(span.offset, span.end)}

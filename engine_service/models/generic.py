@@ -118,7 +118,13 @@ class GenericDecoder(Stack):
         staging = buffers.staging()
         staging["indexes"][0], staging["lengths"][0] = 0, 1
         step(torch.zeros(1, self.width))
-        return step
+
+        def settled_step(hidden: Tensor) -> Tensor:
+            # No request may wait for the compiler, even if a guard that it set should fail.
+            with torch.compiler.set_stance("eager_on_recompile"):
+                return step(hidden)
+
+        return settled_step
 
 
 def load(checkpoint: Checkpoint, weights: Weights) -> Model:

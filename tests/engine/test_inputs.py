@@ -1,5 +1,7 @@
 """Inputs other than a plain list of ids, and what the prefix cache makes of each."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -129,3 +131,14 @@ def test_the_same_bytes_in_another_shape_are_other_media():
         Prompt([9] * 16, spans=[Span(0, 16, pixels.reshape(*shape, 3), is_media=True)]) for shape in ((2, 8), (8, 2))
     )
     assert wide.block_key(b"", wide.tokens, 0, 16) != tall.block_key(b"", tall.tokens, 0, 16)
+
+
+def test_a_draft_model_sits_out_a_source_that_it_cannot_hold(tiny, tmp_path):
+    draft = shutil.copytree(tiny("t5"), tmp_path / "draft")
+    (draft / "config.json").write_text(
+        (draft / "config.json").read_text().replace('"n_positions": 256', '"n_positions": 20')
+    )
+    with start_engine(tiny("t5"), assistant_model=str(draft), step_tokens=16) as engine:
+        short, long = (engine.generate(prompt, use_assistant=True, **SHORT) for prompt in (PROMPT[:9], PROMPT))
+        assert (short.usage.drafted_tokens > 0, long.usage.drafted_tokens) == (True, 0)
+        assert long.outputs == engine.generate(PROMPT, **SHORT).outputs

@@ -16,6 +16,9 @@ FAMILIES = [
     *tiny_models.ENCODER_DECODER,
 ]
 
+# These start small and grow to about a thousand tokens together, so a smaller pool must preempt.
+GROWING = [([token], {"max_new_tokens": 120, "min_new_tokens": 120}) for token in range(3, 11)]
+
 
 def draw_cases(oracle, seed, count, modes=MODES):
     rng, cases = random.Random(seed), []
@@ -47,7 +50,7 @@ def test_any_combination_of_options(llama, oracle, seed):
 def test_any_combination_of_options_in_a_small_pool(tiny, name, draft):
     oracle = Oracle(tiny(name))
     with start_engine(tiny(name), assistant_model=str(tiny(draft)), cache_tokens=640, step_tokens=37) as engine:
-        check_all(engine, oracle, draw_cases(oracle, name, 60))
+        check_all(engine, oracle, GROWING + draw_cases(oracle, name, 60))
         assert engine.info().load.preemptions > 0
 
 

@@ -2,7 +2,7 @@ import psutil
 import pytest
 
 from tandem.errors import StartupError
-from tests.engine.test_parity import check_all, draw_cases
+from tests.engine.test_parity import GROWING, check_all, draw_cases
 from tests.support.engines import start_engine
 from tests.support.oracle import Oracle
 from tests.support.services import wait_until
@@ -20,9 +20,7 @@ def is_gone(process):
 )
 def test_two_ranks_give_the_tokens_of_one_and_end_together(tiny, name, settings, victim):
     model, oracle = tiny(name), Oracle(tiny(name))
-    cases = draw_cases(oracle, 0, 12) + [
-        ([token] * 40, {"max_new_tokens": 110, "min_new_tokens": 110}) for token in range(3, 7)
-    ]
+    cases = draw_cases(oracle, 0, 12) + GROWING[:4]
     with start_engine(model, tensor_parallel=2, assistant_model=str(model), cache_tokens=256, **settings) as engine:
         check_all(engine, oracle, cases)
         info = engine.info()
