@@ -7,6 +7,13 @@ namespace {
 std::mutex turn;
 // Never destroyed at exit, when a daemon thread may still be in a program.
 Workers* workers = nullptr;
+
+const LinearOp* next_linear(const void* const* ops, int first, int count) {
+  for (int i = first; i < count; i++) {
+    if (*static_cast<const Kind*>(ops[i]) == LINEAR) return static_cast<const LinearOp*>(ops[i]);
+  }
+  return nullptr;
+}
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -25,7 +32,7 @@ void tandem_run(const void* const* ops, int count, int rows) {
   std::lock_guard lock(turn);
   for (int i = 0; i < count && rows > 0; i++) {
     switch (*static_cast<const Kind*>(ops[i])) {
-      case LINEAR: linear(*static_cast<const LinearOp*>(ops[i]), rows, *workers); break;
+      case LINEAR: linear(*static_cast<const LinearOp*>(ops[i]), next_linear(ops, i + 1, count), rows, *workers); break;
       case NORMALIZE: normalize(*static_cast<const NormalizeOp*>(ops[i]), rows, *workers); break;
       case ATTENTION: attention(*static_cast<const AttentionOp*>(ops[i]), rows, *workers); break;
     }

@@ -7,7 +7,7 @@
 #include "workers.h"
 
 // How far ahead in each stripe to fetch when each weight is used once.
-constexpr int64_t STREAM_LOOKAHEAD_BYTES = 1024;
+constexpr int64_t STREAM_LOOKAHEAD_BYTES = 768;
 // The packed inputs that one pass over the weights should keep in a core's own cache.
 constexpr int64_t BAND_BYTES = 512 * 1024;
 
@@ -57,8 +57,12 @@ void pack_tile(const LinearOp& op, int64_t first_row, int rows, typename Product
   }
 }
 
+inline Upcoming weights_of(const LinearOp* op) {
+  return op ? Upcoming{op->weight, STRIPES, op->stripe_bytes, op->panels, op->panel_bytes} : Upcoming{};
+}
+
 template <class Product>
-void linear_with(const LinearOp& op, int rows, Workers& workers) {
+void linear_with(const LinearOp& op, const LinearOp* next, int rows, Workers& workers) {
   using Chunk = typename Product::Chunk;
   static Scratch scratch;
   int64_t chunks = ceil_div(op.inputs, CHUNK);
@@ -71,11 +75,12 @@ void linear_with(const LinearOp& op, int rows, Workers& workers) {
     pack_tile<Product>(op, first, tile_start(tile + 1) - first, packed + first * chunks);
   });
 
+  workers.expect(weights_of(next));
   int bands = ceil_div(tiles, std::max<int64_t>(4, BAND_BYTES / (Product::ROWS * chunks * sizeof(Chunk))));
   workers.run(bands * op.panels, [&](int task) {
     int band = task / op.panels, panel = task % op.panels;
     int first_tile = band * tiles / bands, band_tiles = (band + 1) * tiles / bands - first_tile;
-    int64_t panel_bytes = chunks * Product::PIECE_BYTES;
+    int64_t panel_bytes = op.panel_bytes;
     const char* scales = op.weight + STRIPES * op.stripe_bytes + panel * chunks * sizeof(Floats);
     Cursor at{op.weight + panel * panel_bytes, scales, op.stripe_bytes, STREAM_LOOKAHEAD_BYTES};
     for (int i = 0; i < band_tiles; i++) {
@@ -92,14 +97,14 @@ void linear_with(const LinearOp& op, int rows, Workers& workers) {
   });
 }
 
-inline void linear(const LinearOp& op, int rows, Workers& workers) {
+inline void linear(const LinearOp& op, const LinearOp* next, int rows, Workers& workers) {
   switch (op.layout) {
-    case FLOAT32: return linear_with<FloatProduct<Float32Weights>>(op, rows, workers);
-    case FLOAT16: return linear_with<FloatProduct<Float16Weights>>(op, rows, workers);
-    case BFLOAT16: return linear_with<FloatProduct<Bfloat16Weights>>(op, rows, workers);
-    case INT8: return linear_with<Int8Product>(op, rows, workers);
+    case FLOAT32: return linear_with<FloatProduct<Float32Weights>>(op, next, rows, workers);
+    case FLOAT16: return linear_with<FloatProduct<Float16Weights>>(op, next, rows, workers);
+    case BFLOAT16: return linear_with<FloatProduct<Bfloat16Weights>>(op, next, rows, workers);
+    case INT8: return linear_with<Int8Product>(op, next, rows, workers);
 #if defined(__AVX512BF16__)
-    case BFLOAT16_DOT: return linear_with<Bfloat16Product>(op, rows, workers);
+    case BFLOAT16_DOT: return linear_with<Bfloat16Product>(op, next, rows, workers);
 #endif
     default: std::abort();
   }

@@ -21,7 +21,7 @@ struct LinearOp {
   const float* residual;
   const char* weight;
   const float* bias;
-  int64_t inputs, outputs, panels, stripe_bytes;
+  int64_t inputs, outputs, panels, panel_bytes, stripe_bytes;  // panel_bytes: in one stripe.
   WeightLayout layout;
   Activation activation;
   int64_t gated;

@@ -16,6 +16,12 @@
 
 #include "simd.h"
 
+// Memory that a coming job will read: `stripes` runs, each of which the threads divide evenly.
+struct Upcoming {
+  const char* start;
+  int64_t stripes, stripe_bytes, tasks, task_bytes;
+};
+
 class Workers {
  public:
   explicit Workers(int count) : count_(count), shares_(new Share[count]) {
@@ -29,6 +35,15 @@ class Workers {
   }
 
   int count() const { return count_; }
+
+  // A thread with nothing to do fetches the start of its share of this, so that memory is never idle.
+  void expect(const Upcoming& upcoming) {
+    for (int i = 0; i < count_; i++) {
+      shares_[i].wanted.store(upcoming.start + upcoming.tasks * i / count_ * upcoming.task_bytes, RELAXED);
+      shares_[i].stripes.store(upcoming.stripes, RELAXED);
+      shares_[i].stripe_bytes.store(upcoming.stripe_bytes, RELAXED);
+    }
+  }
 
   // Calls body(task) for each task below `tasks`. A thread's tasks are adjacent, so its reads are one stream.
   template <class Body>
@@ -46,20 +61,41 @@ class Workers {
     }
     announce();
     work(0);
-    for (int spins = 0; unfinished_.load(std::memory_order_acquire) > 0; spins++) relax(spins);
+    for (int spins = 0; unfinished_.load(std::memory_order_acquire) > 0;) relax(0, spins);
   }
 
  private:
   struct alignas(128) Share {
     std::atomic<int> unclaimed{0};
     int end = 0;
+    std::atomic<const char*> wanted{nullptr};
+    std::atomic<int64_t> stripes{0}, stripe_bytes{0};
+    // The owner's progress through `wanted`.
+    alignas(128) const char* fetching = nullptr;
+    int64_t fetched = 0;
   };
 
   // Long enough to bridge the Python between two steps.
   static constexpr std::chrono::microseconds SPIN_TIME{1500};
   static constexpr int SPINS_BEFORE_YIELDING = 256;
 
-  static void relax(int spins) {
+  static constexpr int64_t MOST_FETCHED_A_STRIPE = 64 * 1024;
+  static constexpr auto RELAXED = std::memory_order_relaxed;
+
+  // A stale or mixed-up address does no harm, as it is only prefetched.
+  bool fetch_ahead(Share& share) {
+    const char* wanted = share.wanted.load(RELAXED);
+    if (wanted != share.fetching) share.fetching = wanted, share.fetched = 0;
+    if (!wanted || share.fetched >= MOST_FETCHED_A_STRIPE) return false;
+    int64_t stripes = share.stripes.load(RELAXED), stripe_bytes = share.stripe_bytes.load(RELAXED);
+    for (int i = 0; i < stripes; i++) __builtin_prefetch(wanted + i * stripe_bytes + share.fetched, 0, 2);
+    share.fetched += 64;
+    return true;
+  }
+
+  void relax(int self, int& spins) {
+    if (fetch_ahead(shares_[self])) return;
+    spins++;
     if (spins >= SPINS_BEFORE_YIELDING) return std::this_thread::yield();
 #if defined(__AVX2__)
     _mm_pause();
@@ -93,16 +129,16 @@ class Workers {
 
   void serve(int self) {
     for (uint64_t seen = 0; !stopping_;) {
-      await_round(seen);
+      await_round(self, seen);
       seen = round_;
       work(self);
     }
   }
 
-  void await_round(uint64_t seen) {
+  void await_round(int self, uint64_t seen) {
     auto give_up = std::chrono::steady_clock::now() + SPIN_TIME;
-    for (int spins = 0; round_ == seen; spins++) {
-      relax(spins);
+    for (int spins = 0; round_ == seen;) {
+      relax(self, spins);
       if (spins >= SPINS_BEFORE_YIELDING && std::chrono::steady_clock::now() > give_up) {
         std::unique_lock lock(mutex_);
         sleepers_++;
