@@ -32,6 +32,9 @@ def measure() -> dict[str, float]:
         figures = {
             "Prompt lookup, copying a paragraph (times plain)": _speedup(client, [_copying(PARAGRAPHS[0])], _LOOKUP),
             "Prompt lookup, continuing a story (times plain)": _speedup(client, [PARAGRAPHS[7]], _LOOKUP),
+            "Prompt lookup, sampling a story (times plain)": _speedup(
+                client, [PARAGRAPHS[7]], _LOOKUP, do_sample=True, seed=0
+            ),
             "Prompt lookup, 16 requests that continue prose (times plain)": _speedup(client, PARAGRAPHS[:16], _LOOKUP),
         }
     with served(LARGER_MODEL, assistant_model=MODEL) as client:
