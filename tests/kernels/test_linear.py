@@ -38,6 +38,17 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(instruction_set, la
         assert torch.equal(run_linear(kernels, rows, 1100, **LINEAR_CASES[case]), whole[rows])
 
 
+@pytest.mark.parametrize("layout", [None, Layout.FLOAT16, Layout.BFLOAT16, Layout.INT8])
+def test_stripes_give_the_same_bits_apart_and_interleaved(instruction_set, layout):
+    results, table = [], torch.randn(101, 45).bfloat16()
+    for apart in (False, True):
+        kernels = CpuKernels(instruction_set, 2, layout)
+        kernels.stripes_apart = apart
+        results.append(torch.cat([run_linear(kernels, slice(rows), 1100, 70) for rows in (1, 40)]))
+        assert torch.equal(kernels.embed(kernels.pack_embedding(table), torch.arange(101)), table.float())
+    assert torch.equal(*results)
+
+
 @pytest.mark.parametrize("activation", list(Activation))
 def test_activations_hold_over_the_whole_range(backend, activation):
     x = torch.cat([torch.linspace(-12, 12, 251), torch.tensor([-1e4, -100.0, 0.0, 100.0, 1e4])]).view(-1, 32)

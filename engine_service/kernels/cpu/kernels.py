@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from engine_service.kernels.cpu import ops, panels
-from engine_service.kernels.cpu.build import load_library
+from engine_service.kernels.cpu.build import load_library, reads_faster_from_many_places
 from engine_service.kernels.cpu.program import Call, Program
 from engine_service.kernels.interface import Activation, Attention, Kernels, Layers, Linear, Norm, Step
 from engine_service.kernels.paging import PagedRows, RowBuffers
@@ -28,6 +28,7 @@ class CpuKernels(Kernels):
         self._library.tandem_set_threads(threads)
         self._lanes: int = self._library.tandem_lanes()
         self._arena = HugePageArena()
+        self.stripes_apart = reads_faster_from_many_places()
         self._trace: list[Call] | None = None
 
     def pack(
@@ -35,13 +36,13 @@ class CpuKernels(Kernels):
     ) -> Linear:
         layout = panels.as_stored(weight.dtype) if self._layout is None else self._layout
         outputs, inputs = weight.shape
-        packed = panels.pack_panels(weight, layout, self._lanes, gated, self._arena)
+        packed = panels.pack_panels(weight, layout, self._lanes, gated, self._arena, self.stripes_apart)
         bias = None if bias is None else panels.split_columns(bias.float(), self._lanes, gated).flatten().clone()
         return Linear(packed, bias, inputs, outputs // 2 if gated else outputs, activation, gated, layout)
 
     def pack_embedding(self, weight: Tensor) -> Linear:
         layout = panels.as_stored(weight.dtype)
-        packed = panels.pack_panels(weight, layout, self._lanes, False, self._arena)
+        packed = panels.pack_panels(weight, layout, self._lanes, False, self._arena, self.stripes_apart)
         return Linear(packed, None, weight.shape[1], weight.shape[0], Activation.NONE, False, layout)
 
     def embed(self, table: Linear, ids: Tensor) -> Tensor:

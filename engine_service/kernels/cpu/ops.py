@@ -31,7 +31,7 @@ class _LinearOp(Structure):
     _fields_ = _fields(
         (c_int64, "kind"),
         (c_void_p, "input output residual weight bias"),
-        (c_int64, "inputs outputs panels panel_bytes stripe_bytes layout activation gated"),
+        (c_int64, "inputs outputs panels stripe_bytes panel_bytes chunk_bytes layout activation gated"),
         (_Norm, "norm"),
     )
 
@@ -65,8 +65,9 @@ def linear_op(layer: Linear, norm: Norm | None) -> Structure:
         inputs=layer.in_features,
         outputs=layer.out_features,
         panels=layer.weight.shape[1],
-        panel_bytes=layer.weight.shape[2],
         stripe_bytes=layer.weight.stride(0),
+        panel_bytes=layer.weight.stride(1),
+        chunk_bytes=layer.weight.stride(2),
         layout=layer.layout,
         activation=layer.activation,
         gated=layer.gated,

@@ -38,27 +38,22 @@ def split_columns(outputs: Tensor, lanes: int, gated: bool) -> Tensor:
     return _pad(outputs, 2 * lanes).reshape(-1, 2, lanes, *outputs.shape[1:])
 
 
-def pack_panels(weight: Tensor, layout: Layout, lanes: int, gated: bool, arena: HugePageArena) -> Tensor:
-    """Returns uint8 [stripes, panels, bytes]. The scales of int8 weights follow the last stripe."""
+def pack_panels(weight: Tensor, layout: Layout, lanes: int, gated: bool, arena: HugePageArena, apart: bool) -> Tensor:
+    """Returns uint8 [stripes, panels, chunks, bytes], with the stripes `apart` in memory or interleaved."""
     halves = weight.chunk(2) if gated else (weight,)
     per_panel = lanes if gated else 2 * lanes
     at_once = max(1, _WEIGHTS_AT_ONCE // (2 * lanes * weight.shape[1]))
     panels = -(-len(halves[0]) // per_panel)
     chunks = -(-weight.shape[1] // CHUNK)
-    panel_bytes = chunks * CHUNK // STRIPES * 2 * lanes * _WEIGHT_BYTES[layout]
-    # Stripes start at different places in a page, so that they do not compete for the same sets of the cache.
-    stripe_bytes = -(-panels * panel_bytes // _PAGE_BYTES) * _PAGE_BYTES + _PAGE_BYTES // STRIPES
-    scale_bytes = panels * chunks * 4 * lanes if layout == Layout.INT8 else 0
-    memory = arena.take(STRIPES * stripe_bytes + scale_bytes)
-    packed = memory.as_strided((STRIPES, panels, panel_bytes), (stripe_bytes, panel_bytes, 1))
+    packed, packed_scales = _allocate(panels, chunks, layout, lanes, arena, apart)
     for first in range(0, panels, at_once):
         part = torch.cat([half[first * per_panel : (first + at_once) * per_panel] for half in halves])
         part = split_columns(F.pad(part, (0, -part.shape[1] % CHUNK)), lanes, gated)
         if layout == Layout.INT8:
             part, scales = _quantize(part)
-            memory[STRIPES * stripe_bytes :].view(panels, -1)[first : first + at_once] = scales
+            packed_scales[first : first + at_once] = scales.view(len(part), chunks, -1)
         pieces = _arrange(part, layout).contiguous().flatten(1).view(torch.uint8).view(len(part), chunks, STRIPES, -1)
-        packed[:, first : first + at_once] = pieces.permute(2, 0, 1, 3).flatten(2)
+        packed[:, first : first + at_once] = pieces.permute(2, 0, 1, 3)
     return packed
 
 
@@ -66,7 +61,7 @@ def read_rows(table: Linear, ids: Tensor, lanes: int) -> Tensor:
     """Rows of the original weight, as float32. In numpy, which is quicker than torch for a handful."""
     panel, column = np.divmod(ids.numpy(), 2 * lanes)
     stored = {Layout.FLOAT32: np.float32, Layout.FLOAT16: np.float16, Layout.BFLOAT16: np.uint16}[Layout(table.layout)]
-    data = table.weight.numpy().view(stored).reshape(*table.weight.shape[:2], -1, CHUNK // STRIPES, 2 * lanes)
+    data = table.weight.numpy().view(stored).reshape(*table.weight.shape[:3], CHUNK // STRIPES, 2 * lanes)
     if table.layout == Layout.BFLOAT16:
         rows = (data[:, panel, :, :, column % lanes * 2 + column // lanes].astype(np.uint32) << 16).view(np.float32)
     else:
@@ -74,6 +69,26 @@ def read_rows(table: Linear, ids: Tensor, lanes: int) -> Tensor:
     # From [row, stripe, chunk, input of a piece].
     rows = rows.swapaxes(1, 2).reshape(len(panel), -1)
     return torch.from_numpy(np.ascontiguousarray(rows[:, : table.in_features], dtype=np.float32))
+
+
+def _allocate(
+    panels: int, chunks: int, layout: Layout, lanes: int, arena: HugePageArena, apart: bool
+) -> tuple[Tensor, Tensor]:
+    """Room for the weights, and for the scales of int8 ones, which lie where one more stripe would."""
+    piece_bytes = CHUNK // STRIPES * 2 * lanes * _WEIGHT_BYTES[layout]
+    scale_bytes = 4 * lanes if layout == Layout.INT8 else 0
+    shape = STRIPES, panels, chunks, piece_bytes
+    if apart:
+        # Stripes start at different places in a page, so that they do not compete for the same sets of the cache.
+        stripe_bytes = -(-panels * chunks * piece_bytes // _PAGE_BYTES) * _PAGE_BYTES + _PAGE_BYTES // STRIPES
+        memory = arena.take(STRIPES * stripe_bytes + panels * chunks * scale_bytes)
+        stripes, scales = memory.tensor_split([STRIPES * stripe_bytes])
+        strides = stripe_bytes, chunks * piece_bytes, piece_bytes, 1
+        return stripes.as_strided(shape, strides), scales.view(panels, chunks, scale_bytes)
+    chunk_bytes = STRIPES * piece_bytes + scale_bytes
+    memory = arena.take(panels * chunks * chunk_bytes)
+    scales = memory.view(panels, chunks, chunk_bytes)[..., STRIPES * piece_bytes :]
+    return memory.as_strided(shape, (piece_bytes, chunks * chunk_bytes, chunk_bytes, 1)), scales
 
 
 def _pad(outputs: Tensor, multiple: int) -> Tensor:

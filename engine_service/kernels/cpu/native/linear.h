@@ -6,10 +6,14 @@
 #include "rowwise.h"
 #include "workers.h"
 
-// How far ahead in each stripe to fetch when each weight is used once.
-constexpr int64_t STREAM_LOOKAHEAD_BYTES = 768;
+// How far ahead to fetch when each weight is used once: in each stripe, or in the one run of them all.
+constexpr int64_t STRIPE_LOOKAHEAD_BYTES = 768, RUN_LOOKAHEAD_BYTES = 2048;
 // The packed inputs that one pass over the weights should keep in a core's own cache.
 constexpr int64_t BAND_BYTES = 512 * 1024;
+
+inline bool stripes_lie_apart(const LinearOp& op) { return op.stripe_bytes > op.chunk_bytes; }
+
+inline int64_t scale_stride(const LinearOp& op) { return stripes_lie_apart(op) ? sizeof(Floats) : op.chunk_bytes; }
 
 inline void finish_rows(const LinearOp& op, const Floats (*sums)[2], int64_t first_row, int rows, int panel) {
   Floats bias[2] = {};
@@ -28,13 +32,14 @@ inline void finish_rows(const LinearOp& op, const Floats (*sums)[2], int64_t fir
 }
 
 template <class Product, int R>
-__attribute__((noinline)) void multiply_tile(const typename Product::Chunk* x, int chunks, Cursor at,
-                                             int64_t lookahead_step, Floats (*result)[2]) {
+__attribute__((noinline)) void multiply_tile(const LinearOp& op, const typename Product::Chunk* x, int chunks,
+                                             Cursor at, int64_t lookahead_step, Floats (*result)[2]) {
+  int64_t piece_step = op.chunk_bytes, scale_step = scale_stride(op);
   Floats sums[R][2];
   UNROLL for (int r = 0; r < R; r++) sums[r][0] = sums[r][1] = Floats{};
   for (int chunk = 0; chunk < chunks; chunk++, x += R) {
     Product::template accumulate<R>(x, at, sums);
-    at.piece += Product::PIECE_BYTES, at.scales += sizeof(Floats), at.lookahead += lookahead_step;
+    at.piece += piece_step, at.scales += scale_step, at.lookahead += lookahead_step;
   }
   UNROLL for (int r = 0; r < R; r++) result[r][0] = sums[r][0], result[r][1] = sums[r][1];
 }
@@ -58,7 +63,8 @@ void pack_tile(const LinearOp& op, int64_t first_row, int rows, typename Product
 }
 
 inline Upcoming weights_of(const LinearOp* op) {
-  return op ? Upcoming{op->weight, STRIPES, op->stripe_bytes, op->panels, op->panel_bytes} : Upcoming{};
+  if (!op) return {};
+  return {op->weight, stripes_lie_apart(*op) ? STRIPES : 1, op->stripe_bytes, op->panels, op->panel_bytes};
 }
 
 template <class Product>
@@ -81,16 +87,18 @@ void linear_with(const LinearOp& op, const LinearOp* next, int rows, Workers& wo
     int band = task / op.panels, panel = task % op.panels;
     int first_tile = band * tiles / bands, band_tiles = (band + 1) * tiles / bands - first_tile;
     int64_t panel_bytes = op.panel_bytes;
-    const char* scales = op.weight + STRIPES * op.stripe_bytes + panel * chunks * sizeof(Floats);
-    Cursor at{op.weight + panel * panel_bytes, scales, op.stripe_bytes, STREAM_LOOKAHEAD_BYTES};
+    const char* scales = op.weight + STRIPES * op.stripe_bytes + panel * chunks * scale_stride(op);
+    bool apart = stripes_lie_apart(op);
+    int64_t lookahead = apart ? STRIPE_LOOKAHEAD_BYTES : RUN_LOOKAHEAD_BYTES;
+    Cursor at{op.weight + panel * panel_bytes, scales, op.stripe_bytes, lookahead, apart};
     for (int i = 0; i < band_tiles; i++) {
       // Several tiles reuse a panel from the cache, and each fetches its share of the next one.
       if (band_tiles > 1) at.lookahead = panel_bytes + i * panel_bytes / band_tiles;
-      int64_t lookahead_step = ceil_div(Product::PIECE_BYTES, band_tiles) - Product::PIECE_BYTES;
+      int64_t lookahead_step = ceil_div(op.chunk_bytes, band_tiles) - op.chunk_bytes;
       int64_t first = tile_start(first_tile + i), count = tile_start(first_tile + i + 1) - first;
       Floats sums[Product::ROWS][2];
       with_constant<Product::ROWS>(count, [&](auto R) {
-        multiply_tile<Product, R>(packed + first * chunks, chunks, at, lookahead_step, sums);
+        multiply_tile<Product, R>(op, packed + first * chunks, chunks, at, lookahead_step, sums);
       });
       finish_rows(op, sums, first, count, panel);
     }

@@ -21,7 +21,8 @@ struct LinearOp {
   const float* residual;
   const char* weight;
   const float* bias;
-  int64_t inputs, outputs, panels, panel_bytes, stripe_bytes;  // panel_bytes: in one stripe.
+  int64_t inputs, outputs, panels;
+  int64_t stripe_bytes, panel_bytes, chunk_bytes;  // The strides of the weight's pieces.
   WeightLayout layout;
   Activation activation;
   int64_t gated;

@@ -3,8 +3,8 @@
 // Weights lie in panels two vectors wide, and inputs in chunks of CHUNK values a row. Each output is one
 // running sum over the inputs in order, so it does not depend on how many rows or threads there are.
 //
-// A core reads memory a third faster from several places at once than from one. So a matrix is STRIPES long
-// runs of bytes, and each chunk of a panel has its PIECE consecutive inputs in each of them.
+// Each chunk of a panel has PIECE consecutive inputs in each of STRIPES stripes. The stripes are long runs of
+// bytes that lie apart, or are interleaved into one run, whichever this processor reads faster.
 //
 // A product type has:
 //   ROWS         the most rows whose sums fit in registers
@@ -24,6 +24,7 @@ struct Cursor {
   const char* scales;
   int64_t stripe_bytes;
   int64_t lookahead;  // From each piece to weights that are wanted later, and can arrive during the arithmetic.
+  bool apart;
 };
 
 template <int BYTES>
@@ -155,7 +156,7 @@ struct Int8Product {
     }
     Floats scales[2];
     Bfloat16Weights::widen(at.scales, scales[0], scales[1]);
-    prefetch<sizeof(Floats)>(at.scales + at.lookahead / 2);
+    prefetch<sizeof(Floats)>(at.scales + (at.lookahead >> at.apart));
     UNROLL for (int r = 0; r < R; r++) {
       UNROLL for (int half = 0; half < 2; half++) {
         sums[r][half] = fma(to_floats(totals[r][half]), scales[half] * x[r].scale, sums[r][half]);

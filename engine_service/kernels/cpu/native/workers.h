@@ -79,15 +79,15 @@ class Workers {
   static constexpr std::chrono::microseconds SPIN_TIME{1500};
   static constexpr int SPINS_BEFORE_YIELDING = 256;
 
-  static constexpr int64_t MOST_FETCHED_A_STRIPE = 64 * 1024;
+  static constexpr int64_t MOST_FETCHED = 512 * 1024;
   static constexpr auto RELAXED = std::memory_order_relaxed;
 
   // A stale or mixed-up address does no harm, as it is only prefetched.
   bool fetch_ahead(Share& share) {
     const char* wanted = share.wanted.load(RELAXED);
     if (wanted != share.fetching) share.fetching = wanted, share.fetched = 0;
-    if (!wanted || share.fetched >= MOST_FETCHED_A_STRIPE) return false;
     int64_t stripes = share.stripes.load(RELAXED), stripe_bytes = share.stripe_bytes.load(RELAXED);
+    if (!wanted || share.fetched * stripes >= MOST_FETCHED) return false;
     for (int i = 0; i < stripes; i++) __builtin_prefetch(wanted + i * stripe_bytes + share.fetched, 0, 2);
     share.fetched += 64;
     return true;
