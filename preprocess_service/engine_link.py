@@ -24,8 +24,15 @@ logger = logging.getLogger(__name__)
 _CONNECT_METHOD = "/tandem.v1.EngineService/Connect"
 _RETRY_SECONDS = 0.25
 _POLL_SECONDS = 0.5
-# A shared subchannel would remember earlier failures, and back off for up to two minutes.
-_OPTIONS: list[tuple[str, Any]] = [*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
+_OPTIONS: list[tuple[str, Any]] = [
+    *CHANNEL_OPTIONS,
+    # A shared subchannel would remember earlier failures, and back off for up to two minutes.
+    ("grpc.use_local_subchannel_pool", 1),
+    # With a small, fixed window, steps that this process is behind on wait in the engine, which joins them.
+    # In gRPC's buffers they would stay apart, and each would cost a write to every caller.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 16 * 1024),
+]
 
 
 class EngineLost(RequestError):
