@@ -4,7 +4,7 @@ import contextlib
 import gc
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engine_service.assembly import Assembly
 from engine_service.decoding.selection import select
-from engine_service.decoding.work import Choose, Forward, Likeliest, OutOfCapacity, Rank
+from engine_service.decoding.work import Choose, Extend, Forward, Likeliest, OutOfCapacity, Rank
 from engine_service.runtime.storage import DynamicStorage
 from engine_service.scheduler import Plan, Scheduler
 from engine_service.task import Report, Task
@@ -98,17 +98,28 @@ class Engine:
             sequence.advance(end)
         if plan.lane is self.assembly.main.lane:
             self.assembly.host.load = len(plan.chunks)
-        sizes = [rows for _, rows, _ in plan.jobs if rows]
-        parts = iter(() if logits is None else (logits,) if len(sizes) == 1 else logits.split_with_sizes(sizes))
-        given, now = [], time.monotonic()
+        self._hand_out(plan, logits, started)
+
+    def _hand_out(self, plan: Plan[Task], logits: Tensor | None, started: float) -> None:
+        """Gives each strategy its rows. Those of tasks that extend stay together."""
+        extending, extending_rows, given, row, now = [], [], [], 0, time.monotonic()
         for task, rows, complete in plan.jobs:
-            task.started_at = task.started_at or started
-            if rows:
-                given.append(next(parts))
-                task.logits.append(given[-1])
-            if complete:
-                task.prefilled_at = task.prefilled_at or now
-                self._resume(task, task.take_logits())
+            if not task.prefilled_at:
+                task.started_at = task.started_at or started
+                task.prefilled_at = now if complete else None
+            if task.extend is not None:
+                if complete:
+                    extending.append(task)
+                    extending_rows.append(row)
+            else:
+                if rows and logits is not None:
+                    given.append(logits[row : row + rows])
+                    task.logits.append(given[-1])
+                if complete:
+                    self._resume(task, task.take_logits())
+            row += rows
+        if logits is not None and extending:
+            return self._select(None, extending, _rows(logits, extending_rows))
         # Usually every strategy passes its logits straight on, and they need not be joined again.
         untouched = len(given) == len(self._selecting) and all(
             not isinstance(work, Likeliest) and work.logits.values is part
@@ -116,15 +127,37 @@ class Engine:
         )
         self._select(logits if untouched else None)
 
-    def _select(self, whole: Tensor | None = None) -> None:
-        while self._selecting:
+    def _select(
+        self, whole: Tensor | None = None, extending: Sequence[Task] = (), next_logits: Tensor | None = None
+    ) -> None:
+        while self._selecting or extending:
             selecting, self._selecting = self._selecting, {}
-            for task, answer in zip(selecting, _select_apart_on_failure(list(selecting.values()), whole), strict=True):
-                self._resume(task, answer)
-            whole = None
+            extends = [task.extend for task in extending if task.extend is not None]
+            answers = iter(_select_apart_on_failure(list(selecting.values()), whole, extends, next_logits))
+            for task in selecting:
+                self._resume(task, next(answers))
+            for task, work, answer in zip(extending, extends, answers, strict=True):
+                self._extend(task, work, answer)
+            whole, extending, next_logits = None, (), None
+
+    def _extend(self, task: Task, work: Extend, answer: Any) -> None:
+        if isinstance(answer, BaseException):
+            return self._resume(task, answer)
+        try:
+            goes_on = work.take(*answer[0])
+            if goes_on and task.is_custom:
+                task.check(work)
+        except Exception as error:
+            return self._resume(task, error)
+        if not goes_on:
+            return self._resume(task, None)
+        task.want(task.wanted, 1)
+        if task.request.unsent:
+            self._reports.append(task.report())
 
     def _resume(self, task: Task, answer: Any) -> None:
         """Gives the strategy its answer, or raises it there, and files what the strategy asks for next."""
+        task.extend = None
         try:
             work = task.steps.throw(answer) if isinstance(answer, BaseException) else task.steps.send(answer)
             if task.is_custom:
@@ -135,6 +168,8 @@ class Engine:
             return
         except Exception as error:
             return self._fail(task, error)
+        if isinstance(work, Extend):
+            task.extend, work = work, Forward(work.branch.sequences)
         if isinstance(work, Forward):
             task.want(work.sequences, work.keep)
             if task.request.unsent or task.request.unsent_prompt_logprobs:
@@ -162,10 +197,22 @@ class Engine:
             self._deliver(reports)
 
 
-def _select_apart_on_failure(works: list[Choose | Rank | Likeliest], whole: Tensor | None) -> list[Any]:
+def _rows(logits: Tensor, rows: list[int]) -> Tensor:
+    """Takes rising row numbers, and copies nothing if they are adjacent."""
+    return logits[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else logits[rows]
+
+
+def _select_apart_on_failure(
+    works: list[Choose | Rank | Likeliest], whole: Tensor | None, extends: list[Extend], next_logits: Tensor | None
+) -> list[Any]:
     try:
-        return select(works, whole)
+        return select(works, whole, extends, next_logits)
     except torch.AcceleratorError:
         raise
     except Exception as error:
-        return [error] if len(works) == 1 else [_select_apart_on_failure([work], None)[0] for work in works]
+        if len(works) + len(extends) == 1:
+            return [error]
+    rows = () if next_logits is None else next_logits.split(1)
+    return [_select_apart_on_failure([work], None, [], None)[0] for work in works] + [
+        _select_apart_on_failure([], None, [work], row)[0] for work, row in zip(extends, rows, strict=True)
+    ]

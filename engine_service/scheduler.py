@@ -161,6 +161,8 @@ class Scheduler(Generic[J]):
         plan: Plan[J] = Plan(lane, [], [])
         budget = lane.step_rows
         sizes = [_rows(pending) for _, pending in work]
+        if sum(sizes) == len(work) <= budget and not lane.indivisible and self._take_one_row_each(plan, work):
+            return plan
         if sum(sizes) <= budget:
             self._take(plan, work, budget)
             return plan
@@ -171,6 +173,18 @@ class Scheduler(Generic[J]):
         used = self._take(plan, short, budget - budget // 4 if long else budget)
         self._take(plan, long, budget - used)
         return plan
+
+    def _take_one_row_each(self, plan: Plan[J], work: list[tuple[J, list[Sequence]]]) -> bool:
+        """The usual step, planned in half the time. Returns False if a row may be media, which has its own limit."""
+        for job, (sequence,) in work:
+            start = sequence.cached
+            if sequence.prompt.spans and start < len(sequence.prompt.tokens):
+                del plan.chunks[:], plan.jobs[:]
+                return False
+            job.last_step = self._steps
+            plan.chunks.append(Chunk(sequence, start, start + 1, 1))
+            plan.jobs.append((job, 1, True))
+        return True
 
     def _take(self, plan: Plan[J], work: list[tuple[J, list[Sequence]]], budget: int) -> int:
         """Adds chunks while the budget lasts, and returns how much of it they used."""

@@ -10,7 +10,7 @@ from engine_service.decoding.options import Mode, Options
 from engine_service.decoding.output import Delta, FinishReason, Logprobs
 from engine_service.decoding.ranges import check_ids
 from engine_service.decoding.request import Request, Usage
-from engine_service.decoding.work import Choose, Forward, Likeliest, OutOfCapacity, Rank, Steps, Strategy
+from engine_service.decoding.work import Choose, Extend, Forward, Likeliest, OutOfCapacity, Rank, Steps, Strategy
 from engine_service.scheduler import Job
 from tandem.errors import RequestError
 
@@ -43,6 +43,8 @@ class Task(Job):
         self.is_custom = request.options.mode is Mode.CUSTOM
         # The logits that have come so far of those it waits for.
         self.logits: list[Tensor] = []
+        # What it waits for, if the engine is to go on without the strategy.
+        self.extend: Extend | None = None
         self.started_at: float | None = None
         self.prefilled_at: float | None = None
 
@@ -77,6 +79,10 @@ class Task(Job):
     def check(self, work: object) -> None:
         """A plugin's mistakes must fail its own request here, and not the step that others share."""
         host = self.request.host
+        if isinstance(work, Extend):
+            work = Forward(work.branch.sequences)
+            if len(work.sequences) != 1:
+                raise ValueError("Extend needs a branch of one sequence")
         if isinstance(work, Forward):
             sequences, lane = work.sequences, work.sequences[0].lane
             if len(set(sequences)) < len(sequences) or any(not each.belongs_to(self.sequences) for each in sequences):
@@ -98,7 +104,9 @@ class Task(Job):
                 check_ids("config.custom_generate", new, host.vocab_size)
             return
         if not isinstance(work, Choose | Rank | Likeliest):
-            raise TypeError(f"a strategy must yield Forward, Choose, Rank or Likeliest, not {type(work).__name__}")
+            raise TypeError(
+                f"a strategy must yield Forward, Choose, Extend, Rank or Likeliest, not {type(work).__name__}"
+            )
         if isinstance(work, Likeliest):
             tensors, rows = [work.logits], len(work.logits)
         else:

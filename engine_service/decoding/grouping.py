@@ -49,8 +49,8 @@ def process(logits: Tensor, items: list[Item], *, ranked: bool) -> list[Group]:
         item
         for item in items
         if item.work.request.edits_scores
-        or item.work.logits.negative is not None
-        or (isinstance(item.work, Rank) and item.work.bias)
+        or item.negative is not None
+        or (ranked and isinstance(item.work, Rank) and item.work.bias)
     ]
     scores = logits.log_softmax(-1) if ranked else logits.clone() if edited else logits
     if edited:
@@ -66,7 +66,7 @@ def process(logits: Tensor, items: list[Item], *, ranked: bool) -> list[Group]:
             kinds[False, False, 0].append(item)
     groups = []
     for (samples, _, width), members in kinds.items():
-        rows = rows_of(scores, members)
+        rows = scores if len(kinds) == 1 else rows_of(scores, members)
         groups += _warp(rows, members, width) if samples else [Group(members, rows)]
     for group in groups:
         _renormalize(group)

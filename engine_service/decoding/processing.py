@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 
 from engine_service.decoding.request import LogitsProcessor
-from engine_service.decoding.work import Choose, Rank
+from engine_service.decoding.work import Choose, Extend, Rank
 
 
 @dataclass(slots=True)
 class Item:
     """One request's rows in a batch of scores."""
 
-    work: Choose | Rank
+    work: Choose | Extend | Rank
     start: int
     end: int
+    # Under guidance: the logits of the negative prompt.
+    negative: Tensor | None = None
     # Set if this request has failed. Its rows stay in the batch, and their results are dropped.
     error: BaseException | None = None
 
@@ -61,7 +63,7 @@ def _grow(scores: Tensor, growth: Tensor) -> Tensor:
 
 
 def apply_guidance(scores: Tensor, items: list[Item]) -> None:
-    guided = [(item, item.work.logits.negative) for item in items if item.work.logits.negative is not None]
+    guided = [(item, item.negative) for item in items if item.negative is not None]
     if guided:
         rows = [row for item, _ in guided for row in range(item.start, item.end)]
         scales = [[item.work.request.options.guidance_scale] for item, _ in guided for _ in range(item.start, item.end)]

@@ -153,23 +153,23 @@ class Request:
 
     def finish_reasons(self, branches: list[Branch], tokens: list[int]) -> list[FinishReason | None]:
         """Why each branch would end, if it took its token. Call it once a step, before appending."""
+        met = self._criteria_met(branches, tokens) if self.criteria else [False] * len(branches)
+        return [self.finish_reason(*row) for row in zip(branches, tokens, met, strict=True)]
+
+    def finish_reason(self, branch: Branch, token: int, meets_criterion: bool = False) -> FinishReason | None:
+        """As `finish_reasons`, but it runs no stopping criterion itself."""
         options = self.options
-        met = self._criteria_met(branches, tokens) if self.criteria else None
-        reasons: list[FinishReason | None] = []
-        for row, (branch, token) in enumerate(zip(branches, tokens, strict=True)):
-            if token in options.eos_token_id:
-                reasons.append(FinishReason.EOS)
-            elif options.stop_strings and self._completes_stop(branch.tokens, token):
-                reasons.append(FinishReason.STOP_STRING)
-            elif met and met[row]:
-                reasons.append(FinishReason.CRITERION)
-            elif len(branch.tokens) + 1 >= self.lengths.most:
-                reasons.append(FinishReason.LENGTH)
-            elif options.max_time is not None and time.monotonic() - self.arrived_at > options.max_time:
-                reasons.append(FinishReason.TIME)
-            else:
-                reasons.append(None)
-        return reasons
+        if token in options.eos_token_id:
+            return FinishReason.EOS
+        if options.stop_strings and self._completes_stop(branch.tokens, token):
+            return FinishReason.STOP_STRING
+        if meets_criterion:
+            return FinishReason.CRITERION
+        if len(branch.tokens) + 1 >= self.lengths.most:
+            return FinishReason.LENGTH
+        if options.max_time is not None and time.monotonic() - self.arrived_at > options.max_time:
+            return FinishReason.TIME
+        return None
 
     def plugin_rows(self, branches: list[Branch], width: int) -> tuple[list[int], list[int]]:
         """Plugins may count on as many rows at every step as generate() gives them, each in its place.

@@ -2,12 +2,15 @@
 
 from engine_service.decoding.branch import Branch
 from engine_service.decoding.request import Request
-from engine_service.decoding.work import Choice, Choose, Logits, Steps
+from engine_service.decoding.work import Choice, Choose, Extend, Logits, Steps
 
 
 def sample(request: Request) -> Steps[None]:
     branches, logits = yield from prefill(request)
     while branches := advance(request, branches, (yield Choose(request, branches, logits))):
+        if len(branches) == 1 and request.negative is None:
+            yield Extend(request, branches[0])
+            return
         logits = yield from request.logits(branches)
 
 

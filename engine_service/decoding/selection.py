@@ -1,4 +1,4 @@
-"""Answers the Choose, Rank and Likeliest of all requests together."""
+"""Answers the Choose, Extend, Rank and Likeliest of all requests together."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from engine_service.decoding.grouping import Group, process
 from engine_service.decoding.output import Logprobs
 from engine_service.decoding.processing import Item
 from engine_service.decoding.scores import alternatives, best, to_host, top
-from engine_service.decoding.work import Candidate, Choice, Choose, Likeliest, Rank
+from engine_service.decoding.work import Candidate, Choice, Choose, Extend, Likeliest, Rank
 from tandem.errors import FieldError
 
 # transformers scores the beams that its first step lacks with this.
@@ -44,7 +44,9 @@ class _Logprobs:
 
     def __init__(self, group: Group, logits: Tensor, columns: Tensor, readback: _Readback) -> None:
         self._rows: dict[int, tuple[NDArray[Any], list[tuple[int, float]]]] = {}
-        asking = [(item, span) for item, span in group.spans() if item.work.request.output_options.logprobs is not None]
+        self.are_asked = any(item.work.request.output_options.logprobs is not None for item in group.items)
+        spans = group.spans() if self.are_asked else []
+        asking = [(item, span) for item, span in spans if item.work.request.output_options.logprobs is not None]
         for processed in (False, True):
             members = [pair for pair in asking if pair[0].work.request.output_options.processed_logprobs == processed]
             if not members:
@@ -77,30 +79,36 @@ class _Logprobs:
         return keep
 
 
-def select(works: Sequence[Choose | Rank | Likeliest], whole: Tensor | None = None) -> list[Any]:
-    """Returns each work's answer, or the exception that fails its request.
+def select(
+    works: Sequence[Choose | Rank | Likeliest],
+    whole: Tensor | None = None,
+    extends: Sequence[Extend] = (),
+    next_logits: Tensor | None = None,
+) -> list[Any]:
+    """Returns the answer to each of `works` and then of `extends`, or the exception that fails its request.
 
-    `whole` is the logits of all the works in one tensor, if the caller has them so.
+    `whole` is the logits of all `works` in one tensor, if the caller has them so.
+    `next_logits` has a row for each Extend, which is answered as a Choose of one row is.
     """
     answers: dict[int, Any] = {}
     readback = _Readback()
     for kind, answer in ((Choose, _choose), (Rank, _rank)):
-        items, row = [], 0
+        items, parts, row = [], [], 0
         for work in works:
             if isinstance(work, kind):
-                items.append(Item(work, row, row := row + work.logits.values.shape[0]))
+                items.append(Item(work, row, row := row + work.logits.values.shape[0], work.logits.negative))
+                parts.append(work.logits.values)
         if items:
-            logits = (
-                whole
-                if whole is not None and len(items) == len(works)
-                else _joined([item.work.logits.values for item in items])
-            )
+            logits = whole if whole is not None and len(items) == len(works) else _joined(parts)
             for group in process(logits, items, ranked=kind is Rank):
                 answer(group, logits, readback, answers)
+    if next_logits is not None:
+        for group in process(next_logits, [Item(work, row, row + 1) for row, work in enumerate(extends)], ranked=False):
+            _choose(group, next_logits, readback, answers)
     if guesses := [work for work in works if isinstance(work, Likeliest)]:
         _guess(guesses, readback, answers)
     readback.run()
-    return [answers[id(work)] for work in works]
+    return [answers[id(work)] for work in (*works, *extends)]
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -134,6 +142,10 @@ def _choose(group: Group, logits: Tensor, readback: _Readback, answers: dict[int
 
     def answer(peak_array: NDArray[Any], token_array: NDArray[Any]) -> None:
         tokens, stuck, row = token_array[:, 0].tolist(), np.flatnonzero(~(peak_array > -np.inf)).tolist(), 0
+        if isinstance(group.items[0].work, Extend) and not (stuck or logprobs.are_asked):
+            for item, token in zip(group.items, tokens, strict=True):
+                answers[id(item.work)] = item.error or [(token, None)]
+            return
         for item in group.items:
             rows = range(row, row := row + item.end - item.start)
             if stuck and not item.error:
@@ -148,7 +160,7 @@ def _draw(group: Group) -> Tensor:
     races, uniforms = [], []
     for item in group.items:
         work, draws = item.work, item.work.request.draws
-        assert isinstance(work, Choose)
+        assert not isinstance(work, Rank)
         if isinstance(draws, TorchDraws):
             # generate() goes on drawing for outputs that have ended.
             indexes = [branch.index for branch in work.branches]

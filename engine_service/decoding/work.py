@@ -1,14 +1,14 @@
 """What a strategy can yield. The engine serves each kind for all requests together, and sends the answer back."""
 
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from engine_service.cache.sequence import Sequence
 from engine_service.decoding.branch import Branch
-from engine_service.decoding.output import Logprobs
+from engine_service.decoding.output import Logprobs, Output
 
 if TYPE_CHECKING:
     from engine_service.decoding.request import Request
@@ -64,6 +64,40 @@ class Choose:
 
 
 @dataclass(slots=True)
+class Extend:
+    """Runs the model, chooses a token and sends it, until the branch ends and is released. The answer is None.
+
+    It does what a loop of Forward and Choose would, in less of the host's time. A guided request cannot use it.
+    """
+
+    request: "Request"
+    branch: Branch
+    branches: list[Branch] = field(init=False)
+    output: Output = field(init=False)
+    depth: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        if self.request.negative is not None:
+            raise ValueError("Extend cannot serve a guided request")
+        self.branches, self.output = [self.branch], self.request.output(self.branch.index)
+
+    def take(self, token: int, logprobs: Logprobs | None) -> bool:
+        """Returns whether the branch goes on."""
+        request = self.request
+        if request.criteria:
+            (reason,) = request.finish_reasons(self.branches, [token])
+        else:
+            reason = request.finish_reason(self.branch, token)
+        self.output.emit(token, logprobs)
+        if reason is None:
+            self.branch.append(token)
+            return True
+        self.output.finish(reason)
+        self.branch.release()
+        return False
+
+
+@dataclass(slots=True)
 class Rank:
     """Finds, or draws, the `count` best continuations of all the branches. The answer is a list of Candidate.
 
@@ -87,6 +121,6 @@ class Likeliest:
 
 
 T = TypeVar("T")
-Steps = Generator[Forward | Choose | Rank | Likeliest, Any, T]
+Steps = Generator[Forward | Choose | Extend | Rank | Likeliest, Any, T]
 # A decoding mode: a generator function that fills the request's outputs.
 Strategy = Callable[["Request"], Steps[None]]

@@ -45,6 +45,12 @@ def test_a_custom_strategy(llama, oracle):
     assert {"second_best", "diverse_beam_search", "top_k"} <= set(llama.info().plugins)
 
 
+def test_a_strategy_goes_on_after_the_engine_has_extended_its_branch(llama, oracle):
+    result = llama.generate(PROMPT, custom_generate="extend", max_new_tokens=20, eos_token_id=[])
+    assert len(result.token_ids) == 20
+    assert result.token_ids[::-1] == oracle.logits(PROMPT + result.token_ids[:0:-1])[2:].argmax(-1).tolist()
+
+
 def test_diverse_beam_search_is_a_beam_search_for_each_group_in_turn(llama, oracle):
     """transformers no longer has it, so each group is generate()'s beam search, penalised by the groups before."""
     taken, expected = [[] for _ in range(8)], []
@@ -81,6 +87,11 @@ def test_a_plugin_that_fails_ends_its_own_request_alone(llama, oracle):
     faults += [{"logits_processor": "nan", **mode} for mode in ({}, {"do_sample": True}, {"num_beams": 2})]
     kinds = ("token", "length", "released", "emit", "raise", "yield", "rows")
     faults += [{"custom_generate": ("faulty", {"fault": fault})} for fault in kinds]
+    long = {"max_new_tokens": 20, "eos_token_id": []}
+    faults += [{"logits_processor": ("late", {"error": error}), **long} for error in ("zero", "nan")]
+    faults += [{"stopping_criteria": ("late", {"error": "zero"}), **long}]
+    faults += [{"custom_generate": ("extend", {"most": 10**6}), **long}]
+    faults += [{"custom_generate": "extend", "guidance_scale": 2.0, **long}]
     options = {"max_new_tokens": 40, "do_sample": True, "seed": 1}
     good, *errors = llama.all([(PROMPT, options)] + [(PROMPT, fault) for fault in faults])
     oracle.check(good, PROMPT, **options)

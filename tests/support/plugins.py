@@ -20,6 +20,12 @@ def _raising(error):
     return process
 
 
+def _late(error):
+    """Fails once the engine is extending the branch."""
+    nonsense = {"zero": lambda _: 1 / 0, "nan": lambda scores: scores * torch.nan}[error]
+    return lambda ids, scores: nonsense(scores) if ids.shape[1] > 6 else False if scores is None else scores
+
+
 def _slow(seconds):
     return lambda _input_ids, scores: time.sleep(seconds) or scores
 
@@ -34,6 +40,14 @@ def _second_best(request):
         if reason:
             return output.finish(reason)
         branch.append(second.token)
+
+
+def _extend(request, most=None):
+    lengths = request.lengths if most is None else request.lengths._replace(most=most)
+    inner = request.derive(lengths=lengths)
+    yield api.Extend(inner, inner.branch())
+    for token in reversed(inner.output(0).tokens):
+        request.output(0).emit(token)
 
 
 def _faulty(request, fault):
@@ -64,10 +78,13 @@ def register(plugins):
         ),
     )
     plugins.add_logits_processor("raising", _raising)
+    plugins.add_logits_processor("late", _late)
     plugins.add_logits_processor("slow", _slow)
     plugins.add_logits_processor("nan", lambda: lambda _ids, scores: torch.full_like(scores, torch.nan))
     plugins.add_prefix_allowed_tokens_fn("even_or_odd", even_or_odd)
     plugins.add_stopping_criterion("max_length", transformers.MaxLengthCriteria)
     plugins.add_stopping_criterion("raising", _raising)
+    plugins.add_stopping_criterion("late", _late)
+    plugins.add_strategy("extend", _extend)
     plugins.add_strategy("second_best", _second_best)
     plugins.add_strategy("faulty", _faulty)
