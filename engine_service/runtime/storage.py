@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from engine_service.cache.pool import Storage
 from engine_service.memory import Mapping
+
+_ZEROED_AT_ONCE = 64 * 2**20
 
 
 class TensorStorage(Storage):
@@ -19,8 +22,14 @@ class TensorStorage(Storage):
 
     def __init__(self, blocks: int, block_bytes: int, device: torch.device) -> None:
         size = blocks * block_bytes
-        memory = Mapping(size).bytes if device.type == "cpu" else torch.empty(size, dtype=torch.uint8, device=device)
-        self.blocks = memory.view(blocks, block_bytes).zero_()
+        if device.type == "cpu":
+            memory = Mapping(size).bytes
+            # A virtual machine can take seconds over each gigabyte of new pages, and threads share that out.
+            with ThreadPoolExecutor() as threads:
+                list(threads.map(lambda part: part.numpy().fill(0), memory.split(_ZEROED_AT_ONCE)))
+        else:
+            memory = torch.zeros(size, dtype=torch.uint8, device=device)
+        self.blocks = memory.view(blocks, block_bytes)
 
     def copy(self, source: int, target: int) -> None:
         self.blocks[target] = self.blocks[source]
