@@ -64,7 +64,8 @@ class Engine:
         while self.scheduler.oversized:
             self._resume(self.scheduler.oversized.pop(), OutOfCapacity())
         self._select()
-        self._flush()
+        if plan is None or not self.scheduler.running:
+            self._flush()
 
     def _wait(self) -> None:
         try:
@@ -84,16 +85,14 @@ class Engine:
     def _run(self, plan: Plan[Task]) -> None:
         started = time.monotonic()
         try:
-            logits = self._runners[plan.lane].run(plan.chunks)
+            logits = self._runners[plan.lane].run(plan.chunks, meanwhile=self._flush)
         except torch.AcceleratorError:
             raise
         except Exception as error:
             for task, _, _ in plan.jobs:
                 self._fail(task, error)
-            return
+            return self._flush()
         self.steps += 1
-        # A GPU is busy with this step now, so the last one's reports cost it no time.
-        self._flush(force=True)
         for sequence, _, end, _ in plan.chunks:
             sequence.advance(end)
         if plan.lane is self.assembly.main.lane:
@@ -190,9 +189,9 @@ class Engine:
                 task.steps.close()
             self.scheduler.remove(task)
 
-    def _flush(self, *, force: bool = False) -> None:
-        overlaps = self.assembly.host.device.type == "cuda" and self.scheduler.running
-        if self._reports and (force or not overlaps):
+    def _flush(self) -> None:
+        """Best left until the model runs: the thread that sends reports takes the GIL, which kernels do not need."""
+        if self._reports:
             reports, self._reports = self._reports, []
             self._deliver(reports)
 

@@ -1,6 +1,7 @@
 """Runs one step of one stack over the uncached tokens of many sequences."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -25,22 +26,32 @@ class Runner:
         self._media: OrderedDict[tuple[bytes, bytes], Tensor] = OrderedDict()
         self._media_bytes = 0
 
-    def run(self, chunks: list[Chunk]) -> Tensor | None:
-        """Returns the logits of the rows that asked for them, in order."""
+    def run(self, chunks: list[Chunk], meanwhile: Callable[[], None] = lambda: None) -> Tensor | None:
+        """Returns the logits of the rows that asked for them, in order.
+
+        `meanwhile` wakes work that should overlap the model's. It is called at least once.
+        """
         stack, fields = self._stack, self._buffers.fields
         rows = sum(chunk.end - chunk.start for chunk in chunks)
         wanted = pack(chunks, rows, self._buffers, self._kernels.tile_rows(self._buffers.layout, rows))
         unusual = self._unusual(chunks)
+        if unusual:
+            # Embedding media takes longer than a step.
+            meanwhile()
         hidden = stack.embed(fields["tokens"][:rows])
         for first_row, chunk in unusual:
             self._fill_spans(hidden[first_row:], chunk)
         hidden = stack.add_positions(hidden, fields["positions"][:rows])
         for first_row, chunk in unusual:
             self._add_token_types(hidden[first_row:], chunk)
-        hidden = self._step(hidden)
-        if not wanted:
-            return None
-        return stack.logits(hidden if wanted == rows else hidden.index_select(0, fields["wanted"][:wanted]))
+        if not hidden.is_cuda:
+            meanwhile()
+        hidden, logits = self._step(hidden), None
+        if wanted:
+            logits = stack.logits(hidden if wanted == rows else hidden.index_select(0, fields["wanted"][:wanted]))
+        # A GPU has only been given its work by now.
+        meanwhile()
+        return logits
 
     @staticmethod
     def _unusual(chunks: list[Chunk]) -> list[tuple[int, Chunk]]:
