@@ -9,6 +9,8 @@ def sample(request: Request) -> Steps[None]:
     branches, logits = yield from prefill(request)
     while branches := advance(request, branches, (yield Choose(request, branches, logits))):
         if len(branches) == 1 and request.negative is None:
+            # They are a view of a whole step's logits, which would stay in memory until this request ends.
+            del logits
             yield Extend(request, branches[0])
             return
         logits = yield from request.logits(branches)
