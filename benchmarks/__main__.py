@@ -16,6 +16,7 @@ from benchmarks.rounds import progress
 from benchmarks.studies import hops, machine, mixed, scaling, stall
 from benchmarks.systems.catalog import SYSTEMS, System
 from benchmarks.systems.process import REPOSITORY, SystemFailedError
+from benchmarks.theft import Theft
 from benchmarks.workloads import WORKLOADS, Workload
 from tandem_client import TandemError
 
@@ -65,9 +66,10 @@ def set_up(workloads: list[Workload], systems: list[System]) -> bool:
 
 def measure(workloads: list[Workload], systems: list[System], studies: list[str], rounds: int, path: Path) -> bool:
     """Saves each record as it is made, and says whether nothing failed."""
-    sound = True
+    sound, theft = True, Theft()
     for name, entries in compare(workloads, systems, rounds):
         results.save(path, name, rounds, entries)
+        theft.warn(name)
         sound &= all(entry.get("absent") != FAILED for entry in entries.values())
     for name in studies:
         progress(f"Measuring {name}")
@@ -76,6 +78,7 @@ def measure(workloads: list[Workload], systems: list[System], studies: list[str]
         except (WrongOutcomeError, SystemFailedError, TandemError) as error:
             progress(f"{name} failed: {error}")
             sound = False
+        theft.warn(name)
     return sound
 
 
