@@ -175,7 +175,7 @@ class Scheduler(Generic[J]):
         return plan
 
     def _take_one_row_each(self, plan: Plan[J], work: list[tuple[J, list[Sequence]]]) -> bool:
-        """The usual step, planned in half the time. Returns False if a row may be media, which has its own limit."""
+        """A quicker `_take` for the usual step. Returns False if a row may be media, which has its own limit."""
         for job, (sequence,) in work:
             start = sequence.cached
             if sequence.prompt.spans and start < len(sequence.prompt.tokens):

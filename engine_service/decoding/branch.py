@@ -2,6 +2,7 @@
 
 from engine_service.cache.sequence import Sequence
 from engine_service.decoding.grammar import Grammar
+from engine_service.decoding.output import FinishReason, Logprobs, Output
 
 
 class Branch:
@@ -31,6 +32,16 @@ class Branch:
         if self.grammar is not None and len(self.tokens) >= self.ungoverned:
             self.grammar.advance(token)
         self.tokens.append(token)
+
+    def send(self, output: Output, token: int, logprobs: Logprobs | None, reason: FinishReason | None) -> bool:
+        """Emits a token, then appends it or, given a reason, ends. Returns whether the branch goes on."""
+        output.emit(token, logprobs)
+        if reason is None:
+            self.append(token)
+            return True
+        output.finish(reason)
+        self.release()
+        return False
 
     def set_draft(self, draft: list[int]) -> None:
         """Puts unconfirmed tokens after the accepted ones, in place of any that were there."""

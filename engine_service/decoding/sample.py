@@ -29,12 +29,6 @@ def advance(request: Request, branches: list[Branch], choices: list[Choice]) -> 
     reasons = request.finish_reasons(branches, [choice.token for choice in choices])
     running = []
     for branch, (token, logprobs), reason in zip(branches, choices, reasons, strict=True):
-        output = request.output(branch.index)
-        output.emit(token, logprobs)
-        if reason is None:
-            branch.append(token)
+        if branch.send(request.output(branch.index), token, logprobs, reason):
             running.append(branch)
-        else:
-            output.finish(reason)
-            branch.release()
     return running

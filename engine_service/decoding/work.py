@@ -88,13 +88,7 @@ class Extend:
             (reason,) = request.finish_reasons(self.branches, [token])
         else:
             reason = request.finish_reason(self.branch, token)
-        self.output.emit(token, logprobs)
-        if reason is None:
-            self.branch.append(token)
-            return True
-        self.output.finish(reason)
-        self.branch.release()
-        return False
+        return self.branch.send(self.output, token, logprobs, reason)
 
 
 @dataclass(slots=True)
