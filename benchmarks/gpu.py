@@ -186,7 +186,14 @@ def main() -> None:
     parser.add_argument("--no-tests", action="store_true")
     arguments = parser.parse_args()
     if not arguments.no_tests:
-        tests = [sys.executable, "-m", "pytest", "-q", "tests/kernels", "tests/cuda"]
+        tests = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "tests/engine_service/kernels",
+            "tests/engine_service/test_on_gpu.py",
+        ]
         subprocess.run(tests, cwd=Path(__file__).parents[1], check=True)
 
     def report(**figures: object) -> None:

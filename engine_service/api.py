@@ -1,15 +1,12 @@
 """The public interface for plugins. The built-in decoding modes use nothing else."""
 
 from engine_service.cache.sequence import Sequence
-from engine_service.decoding.assisted import assisted
-from engine_service.decoding.beam import Beams, BeamStream, Hypothesis, beam_search
-from engine_service.decoding.branch import Branch
-from engine_service.decoding.options import Options
-from engine_service.decoding.output import FinishReason, Logprobs, Output
-from engine_service.decoding.plugins import ArgumentError, Plugins
-from engine_service.decoding.request import LogitsProcessor, Request, StoppingCriterion
-from engine_service.decoding.sample import sample
-from engine_service.decoding.work import (
+from engine_service.options.options import Options
+from engine_service.output.stream import FinishReason, Logprobs, Output
+from engine_service.plugins.registry import ArgumentError, Plugins
+from engine_service.request.branch import Branch
+from engine_service.request.request import LogitsProcessor, Request, StoppingCriterion
+from engine_service.request.work import (
     Candidate,
     Choice,
     Choose,
@@ -22,6 +19,9 @@ from engine_service.decoding.work import (
     Steps,
     Strategy,
 )
+from engine_service.strategies.assisted import assisted
+from engine_service.strategies.beam import Beams, BeamStream, Hypothesis, beam_search
+from engine_service.strategies.sample import sample
 
 __all__ = [
     "ArgumentError",

@@ -11,10 +11,10 @@ from collections.abc import Callable
 
 import uvloop
 
-from tandem.logs import fields
-from tandem.serving import Server, stop_on_signals
+from tandem.serving.server import Server, stop_on_signals
 from tandem.settings.engine import EngineSettings
 from tandem.settings.listen import ListenSettings
+from tandem.telemetry.logs import fields
 from tandem.v1 import engine_pb2, engine_pb2_grpc
 
 logger = logging.getLogger(__name__)
@@ -49,11 +49,11 @@ async def _serve(
 ) -> None:
     server = Server(_SERVICE_NAME, "tandem-engine", listen, settings.max_engine_requests)
     # Imported late, so that a taken port is reported before torch loads.
-    from engine_service.assembly import assemble
+    from engine_service.resources import load_resources
     from engine_service.server.service import EngineService
     from engine_service.server.watchdog import wait_for_hang
 
-    service = EngineService(assemble(model, settings), server)
+    service = EngineService(load_resources(model, settings), server)
     # What exists now lives as long as the process, and a full collection of it would stall a step.
     gc.collect()
     gc.freeze()

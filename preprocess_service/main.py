@@ -9,14 +9,14 @@ from concurrent.futures import Future
 
 import uvloop
 
-from preprocess_service.engines import Engines
-from preprocess_service.http.server import HttpServer
+from preprocess_service.engines.fleet import Engines
+from preprocess_service.fronts.http.server import HttpServer
 from preprocess_service.metrics import FrontMetrics, relay_engine_metrics
 from tandem.errors import StartupError
-from tandem.metrics import publish
-from tandem.serving import Server, stop_on_signals
+from tandem.serving.server import Server, stop_on_signals
 from tandem.settings.listen import ListenSettings
 from tandem.settings.preprocess import PreprocessSettings
+from tandem.telemetry.metrics import publish
 from tandem.transport import Addresses
 from tandem.v1.generation_pb2_grpc import add_GenerationServiceServicer_to_server
 
@@ -43,9 +43,9 @@ def run(
         own_engine = start_engine() if start_engine else None
 
         _stay_light()
-        from preprocess_service.http.routes import Routes
+        from preprocess_service.fronts.grpc.servicer import GenerationServicer
+        from preprocess_service.fronts.http.routes import Routes
         from preprocess_service.pipeline import Pipeline
-        from preprocess_service.servicer import GenerationServicer
         from tandem.checkpoint import find_checkpoint
 
         pipeline = Pipeline(find_checkpoint(model, weights=False), settings, server, engines, metrics)

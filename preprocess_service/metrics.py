@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 
-from preprocess_service.mailbox import Mailbox
-from tandem.metrics import Histogram, results_family
-from tandem.serving import Server
+from preprocess_service.engines.mailbox import Mailbox
+from tandem.serving.server import Server
+from tandem.telemetry.metrics import Histogram, results_family
 from tandem.v1.engine_pb2 import Update
 
 if TYPE_CHECKING:
-    from preprocess_service.engines import Engines
+    from preprocess_service.engines.fleet import Engines
 
 _RELAY_SECONDS = 5.0
 

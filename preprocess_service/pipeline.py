@@ -11,20 +11,20 @@ from typing import TypeVar
 
 import grpc
 
-from preprocess_service.detokenize import StreamDecoder, detokenize
-from preprocess_service.engines import Engines
+from preprocess_service.answers.text import StreamDecoder, detokenize
+from preprocess_service.answers.tool_calls import CallParser
+from preprocess_service.engines.fleet import Engines
+from preprocess_service.engines.relay import Relay
 from preprocess_service.metrics import FrontMetrics
 from preprocess_service.prompts.checks import check_range
 from preprocess_service.prompts.preprocessor import Preprocessor
-from preprocess_service.relay import Relay
-from preprocess_service.tools.choice import apply_tool_choice, uses_tools
-from preprocess_service.tools.parsing import CallParser
+from preprocess_service.prompts.tool_choice import apply_tool_choice, uses_tools
 from tandem.checkpoint import Checkpoint
 from tandem.errors import FieldError, RequestError
-from tandem.keys import Caller, scope_inputs
-from tandem.observing import Observation
-from tandem.serving import Server
+from tandem.security.keys import Caller, scope_inputs
+from tandem.serving.server import Server
 from tandem.settings.preprocess import PreprocessSettings
+from tandem.telemetry.observing import Observation
 from tandem.v1.engine_pb2 import EngineRequest
 from tandem.v1.generation_pb2 import DetokenizeRequest, GenerateRequest, GetModelInfoResponse
 from tandem.v1.inputs_pb2 import ProcessorInputs, Prompt

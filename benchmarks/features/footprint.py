@@ -7,7 +7,7 @@ import psutil
 from huggingface_hub.constants import HF_HOME
 
 from benchmarks.features.common import MODEL, PROSE, token_ids
-from engine_service.models.weights import weight_files
+from engine_service.weights.reader import weight_files
 from tandem.checkpoint import find_checkpoint
 from tandem.v1 import generation_pb2, generation_pb2_grpc
 from tandem_client import Client

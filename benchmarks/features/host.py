@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import transformers
 
-from engine_service.assembly import assemble
-from engine_service.engine import Engine
-from engine_service.server.intake import Intake
+from engine_service.intake.intake import Intake
+from engine_service.loop.engine import Engine
+from engine_service.loop.task import Report
+from engine_service.resources import load_resources
 from engine_service.server.responses import add_reports
-from engine_service.task import Report
 from tandem.settings.engine import Device, EngineSettings
 from tandem.v1 import engine_pb2, generation_pb2, generation_pb2_grpc
 from tests.support import services
@@ -41,16 +41,16 @@ def prompt(number: int) -> list[int]:
 def step_milliseconds(folder: str) -> float:
     """Scheduling, packing, choosing and writing the step's message, less the time in the model's layers."""
     settings = EngineSettings(device=Device.CPU, threads=1, cache_tokens=_CACHE_TOKENS, step_tokens=2048)
-    assembly = assemble(folder, settings)
+    resources = load_resources(folder, settings)
 
     def write(reports: list[Report]) -> None:
         message = engine_pb2.ConnectResponse()
         for report in reports:
-            add_reports(message.updates.add(handle=report.ticket).response, [report], assembly.host.vocabulary.pieces)
+            add_reports(message.updates.add(handle=report.ticket).response, [report], resources.host.vocabulary.pieces)
         message.SerializeToString()
 
-    assembly.main.runners[assembly.main.lane]._step = lambda hidden: hidden
-    engine, intake, times = Engine(assembly, write), Intake(assembly), []
+    resources.main.runners[resources.main.lane]._step = lambda hidden: hidden
+    engine, intake, times = Engine(resources, write), Intake(resources), []
     for number in range(SEQUENCES):
         inputs: Any = {"decoder_only": {"prompt_token_ids": prompt(number)}}
         engine.submit(intake.accept(engine_pb2.EngineRequest(inputs=inputs, config=_CONFIG), number))
@@ -58,7 +58,7 @@ def step_milliseconds(folder: str) -> float:
         for _ in range(NEW_TOKENS):
             start = time.perf_counter()
             engine.step()
-            if assembly.host.load == SEQUENCES:
+            if resources.host.load == SEQUENCES:
                 times.append(time.perf_counter() - start)
     return statistics.median(times) * 1e3
 

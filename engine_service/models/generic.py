@@ -11,7 +11,7 @@ from engine_service.kernels.interface import Attention, Kernels, Step, eager_ste
 from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.models.adapters import KernelExperts, OpaqueCall, use_kernels
 from engine_service.models.base import Model, Stack
-from engine_service.models.weights import Weights
+from engine_service.weights.reader import Weights
 from tandem.checkpoint import Checkpoint, first_line
 from tandem.errors import StartupError
 

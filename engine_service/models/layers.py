@@ -6,7 +6,7 @@ from torch import Tensor
 
 from engine_service.kernels.interface import Attention, Kernels, Linear, Norm
 from engine_service.kernels.paging import PagedRows
-from engine_service.models.weights import Shard
+from engine_service.weights.reader import Shard
 
 
 @dataclass(frozen=True)

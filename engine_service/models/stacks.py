@@ -12,7 +12,7 @@ from engine_service.kernels.interface import Kernels, Linear, Norm
 from engine_service.kernels.paging import PagedRows
 from engine_service.models.base import Stack
 from engine_service.models.layers import Sublayer, run_sublayers
-from engine_service.models.weights import Shard
+from engine_service.weights.reader import Shard
 
 
 @dataclass(kw_only=True)

@@ -6,9 +6,9 @@ import tempfile
 import torch
 
 from engine_service.cache.pool import BLOCK_TOKENS, blocks_for
+from engine_service.kernels.host_memory import available_host_bytes
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.paging import KVLayout
-from engine_service.memory import available_host_bytes
 from engine_service.models.base import Model
 from engine_service.runtime.storage import DynamicStorage, OffloadedStorage, TensorStorage
 from tandem.errors import StartupError

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from engine_service.cache.sequence import Sequence
 from engine_service.kernels.paging import RowBuffers
-from engine_service.scheduler import Chunk
+from engine_service.scheduling.scheduler import Chunk
 
 Staging = dict[str, NDArray[np.int32]]
 

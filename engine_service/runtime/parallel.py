@@ -21,11 +21,11 @@ from torch import Tensor
 
 from engine_service.kernels.interface import Step, eager_step
 from engine_service.kernels.paging import RowBuffers
-from engine_service.models.families import load_model
-from engine_service.models.weights import Shard
+from engine_service.models.loading import load_model
 from engine_service.runtime.backend import choose_kernels
 from engine_service.runtime.capacity import kv_layout, make_storage
 from engine_service.runtime.storage import TensorStorage
+from engine_service.weights.reader import Shard
 from tandem.checkpoint import Checkpoint, first_line
 from tandem.errors import StartupError
 from tandem.settings.engine import EngineSettings

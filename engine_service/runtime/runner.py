@@ -12,7 +12,7 @@ from engine_service.kernels.interface import Kernels, Step
 from engine_service.kernels.paging import RowBuffers
 from engine_service.models.base import Stack
 from engine_service.runtime.packing import pack
-from engine_service.scheduler import Chunk
+from engine_service.scheduling.scheduler import Chunk
 
 _MEDIA_CACHE_BYTES = 128 * 2**20
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from engine_service.cache.pool import Storage
-from engine_service.memory import Mapping
+from engine_service.kernels.host_memory import Mapping
 
 _ZEROED_AT_ONCE = 64 * 2**20
 

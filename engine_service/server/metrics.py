@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from engine_service.engine import Engine
+from engine_service.loop.engine import Engine
+from engine_service.loop.task import Summary
 from engine_service.server.responses import read_load
-from engine_service.task import Summary
-from tandem.metrics import Histogram, publish, results_family
-from tandem.serving import Server
+from tandem.serving.server import Server
+from tandem.telemetry.metrics import Histogram, publish, results_family
 
 _TOKENS = {
     "prompt_tokens": "Prompt tokens",
@@ -44,7 +44,7 @@ class EngineMetrics:
         publish(self._read)
 
     def note_step(self) -> None:
-        self._batch.observe(self._engine.assembly.host.load)
+        self._batch.observe(self._engine.resources.host.load)
 
     def add(self, summary: Summary) -> None:
         self._tokens.update(vars(summary.usage), generated_tokens=summary.generated_tokens)

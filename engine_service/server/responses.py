@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from engine_service.cache.pool import BLOCK_TOKENS
-from engine_service.decoding.output import Delta, Logprobs
-from engine_service.engine import Engine
-from engine_service.server.config import write_config
-from engine_service.task import Report, Summary
+from engine_service.intake.config import write_config
+from engine_service.loop.engine import Engine
+from engine_service.loop.task import Report, Summary
+from engine_service.output.stream import Delta, Logprobs
 from tandem.v1 import generation_pb2, inputs_pb2
 from tandem.v1 import outputs_pb2 as pb
 
@@ -74,37 +74,37 @@ def _add_summary(response: pb.GenerateResponse, summary: Summary) -> None:
 
 
 def describe(engine: Engine) -> generation_pb2.GetModelInfoResponse:
-    assembly = engine.assembly
-    checkpoint, model = assembly.main.checkpoint, assembly.main.model
+    resources = engine.resources
+    checkpoint, model = resources.main.checkpoint, resources.main.model
     modalities = [inputs_pb2.MODALITY_IMAGE, inputs_pb2.MODALITY_VIDEO] if model.images else []
     return generation_pb2.GetModelInfoResponse(
         model=checkpoint.name,
         revision=checkpoint.revision,
-        fingerprint=assembly.host.vocabulary.fingerprint,
+        fingerprint=resources.host.vocabulary.fingerprint,
         is_encoder_decoder=model.encoder is not None,
         context_length=checkpoint.context_length,
-        vocab_size=assembly.host.vocab_size,
+        vocab_size=resources.host.vocab_size,
         hidden_size=model.decoder.width,
         modalities=[inputs_pb2.MODALITY_AUDIO] if model.audio else modalities,
-        defaults=write_config(assembly.defaults),
-        runtime=assembly.runtime,
-        plugins=assembly.plugins.names,
-        deterministic=assembly.deterministic,
-        bos_token_id=assembly.bos_token_id,
+        defaults=write_config(resources.defaults),
+        runtime=resources.runtime,
+        plugins=resources.plugins.names,
+        deterministic=resources.deterministic,
+        bos_token_id=resources.bos_token_id,
         load=read_load(engine),
     )
 
 
 def read_load(engine: Engine) -> generation_pb2.EngineLoad:
-    assembly, scheduler = engine.assembly, engine.scheduler
+    resources, scheduler = engine.resources, engine.scheduler
     return generation_pb2.EngineLoad(
         running_requests=len(scheduler.running),
         waiting_requests=len(scheduler.waiting),
-        cache_blocks=sum(each.pool.capacity for each in assembly.models),
-        held_blocks=sum(each.pool.held for each in assembly.models),
+        cache_blocks=sum(each.pool.capacity for each in resources.models),
+        held_blocks=sum(each.pool.held for each in resources.models),
         block_tokens=BLOCK_TOKENS,
-        cache_bytes=sum(each.storage.resident_bytes for each in assembly.models),
+        cache_bytes=sum(each.storage.resident_bytes for each in resources.models),
         steps=engine.steps,
         preemptions=scheduler.preemptions,
-        restored_blocks=sum(each.storage.restored_blocks for each in assembly.models),
+        restored_blocks=sum(each.storage.restored_blocks for each in resources.models),
     )

@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
-from engine_service.assembly import Assembly
-from engine_service.engine import Engine
-from engine_service.server.intake import Intake
+from engine_service.intake.intake import Intake
+from engine_service.loop.engine import Engine
+from engine_service.loop.task import Report
+from engine_service.resources import Resources
 from engine_service.server.metrics import EngineMetrics
 from engine_service.server.responses import describe
 from engine_service.server.session import Session
-from engine_service.task import Report
 from tandem.errors import FieldError, RequestError
-from tandem.serving import Context, Server, failures_as_statuses
+from tandem.serving.server import Context, Server, failures_as_statuses
 from tandem.transport import DRAINING_TRAILER, MAX_MESSAGE_TRAILER
 from tandem.v1 import engine_pb2 as pb
 from tandem.v1 import engine_pb2_grpc, generation_pb2
@@ -21,11 +21,11 @@ _INTAKE_THREADS = 4
 
 
 class EngineService(engine_pb2_grpc.EngineServiceServicer):
-    def __init__(self, assembly: Assembly, server: Server) -> None:
+    def __init__(self, resources: Resources, server: Server) -> None:
         loop = asyncio.get_running_loop()
         self.server = server
-        self.engine = Engine(assembly, lambda reports: loop.call_soon_threadsafe(self._dispatch, reports))
-        self.intake, self.pieces = Intake(assembly), assembly.host.vocabulary.pieces
+        self.engine = Engine(resources, lambda reports: loop.call_soon_threadsafe(self._dispatch, reports))
+        self.intake, self.pieces = Intake(resources), resources.host.vocabulary.pieces
         self.threads = ThreadPoolExecutor(_INTAKE_THREADS, "intake")
         self.metrics = EngineMetrics(self.engine, server) if server.metrics_address else None
         # The requests that have been given to the engine's loop and have not ended, and its deliveries so far.

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from engine_service.server.intake import Intake
+from engine_service.intake.intake import Intake
+from engine_service.loop.task import Report, Task
 from engine_service.server.responses import add_reports, estimate_bytes
-from engine_service.task import Report, Task
 from tandem.errors import RequestError, overloaded
-from tandem.keys import Caller, scope_inputs
-from tandem.observing import Observation
+from tandem.security.keys import Caller, scope_inputs
+from tandem.telemetry.observing import Observation
 from tandem.v1 import engine_pb2 as pb
 
 if TYPE_CHECKING:

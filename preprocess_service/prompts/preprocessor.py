@@ -15,7 +15,7 @@ from preprocess_service.prompts.tokenize import TextTokenizer
 from preprocess_service.prompts.tokens import Cut, TokenReader, Tokens, read_cut
 from tandem.checkpoint import Checkpoint
 from tandem.errors import FieldError
-from tandem.keys import Caller
+from tandem.security.keys import Caller
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.v1 import inputs_pb2 as pb
 from tandem.vocabulary import Vocabulary

@@ -24,7 +24,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         *("engine_service.server.service", "transformers.models.auto.tokenization_auto", "transformers.modeling_utils"),
-        *("engine_service.main", "preprocess_service.main", "preprocess_service.servicer", __name__),
+        *("engine_service.main", "preprocess_service.main", "preprocess_service.fronts.grpc.servicer", __name__),
     ]
 )
 
@@ -32,7 +32,7 @@ _FORKS.set_forkserver_preload(
 def _run(kind, model, listen, settings, environment, log_file, pipe):
     from engine_service.main import run as run_engine
     from preprocess_service.main import run as run_front
-    from tandem.logs import start_logging
+    from tandem.telemetry.logs import start_logging
 
     os.environ.update(environment)
     os.dup2(os.open(log_file, os.O_WRONLY | os.O_APPEND), 2)

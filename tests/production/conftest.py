@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.preprocess.fixtures import *  # noqa: F403
+from tests.preprocess_service.fixtures import *  # noqa: F403
 from tests.production import cluster
 from tests.support.services import wait_until
 

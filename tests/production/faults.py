@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from engine_service.scheduler import Scheduler
+from engine_service.scheduling.scheduler import Scheduler
 
 
 def _trap(length):

@@ -13,12 +13,12 @@ import pytest
 import typer
 import yaml
 
-from tandem.cli.app import app
 from tandem.settings.listen import ListenSettings
+from tandem_cli.app import app
 from tandem_client import Client
-from tests.cli.running import assert_one_line_failure, tandem
 from tests.production import cluster
 from tests.support import services
+from tests.tandem_cli.running import assert_one_line_failure, tandem
 
 ROOT = Path(__file__).parents[2]
 DOCKER = ROOT / "docker"

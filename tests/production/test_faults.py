@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tandem.v1.generation_pb2 import GenerateBatchRequest
-from tests.preprocess.helpers import fails
+from tests.preprocess_service.helpers import fails
 from tests.production import cluster
 from tests.production.calls import Code, engine_request, engine_stub, joined, request, stub
 from tests.support import services

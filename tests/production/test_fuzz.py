@@ -15,7 +15,7 @@ from PIL import Image
 from tandem.errors import RequestError
 from tandem.tensors import encode_tensor
 from tandem.v1 import engine_pb2, generation_pb2
-from tests.preprocess.helpers import WHISPER, refused
+from tests.preprocess_service.helpers import WHISPER, refused
 from tests.production import cluster
 from tests.production.calls import Code, request, stub
 from tests.production.fuzzing import variants

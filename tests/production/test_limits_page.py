@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from tandem.cli.app import app
+from tandem_cli.app import app
 
 PAGE = Path(__file__).parents[2] / "docs/limits.md"
 OTHERS = {"--batch-concurrency", "--media-cache-megabytes", "--drain-seconds", "--engine-timeout-seconds"}

@@ -11,11 +11,11 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 
 from tandem.settings.listen import LogFormat
 from tandem.v1.generation_pb2 import GenerateBatchRequest, GenerateRequest
-from tests.cli.running import assert_one_line_failure, tandem
-from tests.preprocess.helpers import fails
+from tests.preprocess_service.helpers import fails
 from tests.production import cluster
 from tests.production.calls import Code, request, stub
 from tests.support import services
+from tests.tandem_cli.running import assert_one_line_failure, tandem
 
 ROOT = Path(__file__).parents[2]
 

@@ -8,7 +8,7 @@ import pytest
 from tandem.v1.engine_pb2 import ConnectRequest
 from tandem.v1.generation_pb2 import GenerateBatchRequest, GetModelInfoRequest
 from tandem_client import Client, TandemError
-from tests.preprocess.helpers import fails, refused
+from tests.preprocess_service.helpers import fails, refused
 from tests.production import cluster
 from tests.production.calls import NARROW, Code, engine_request, engine_stub, request, stub
 from tests.support import services

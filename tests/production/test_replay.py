@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from preprocess_service.replay import Replay
+from preprocess_service.engines.replay import Replay
 from tandem.errors import RequestError
 from tandem.v1.outputs_pb2 import GenerateResponse
-from tests.preprocess.helpers import fails
-from tests.preprocess.scripted_engine import ScriptedEngine
+from tests.preprocess_service.helpers import fails
+from tests.preprocess_service.scripted_engine import ScriptedEngine
 from tests.production import cluster
 from tests.production.calls import Code, joined, request, stub
 

@@ -5,11 +5,11 @@ import socket
 
 import pytest
 
-from preprocess_service.engines import Engines
+from preprocess_service.engines.fleet import Engines
 from tandem.errors import StartupError
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.v1.engine_pb2 import EngineRequest
-from tests.preprocess.scripted_engine import ScriptedEngine
+from tests.preprocess_service.scripted_engine import ScriptedEngine
 from tests.production import cluster
 from tests.production.calls import request, stub
 from tests.support import services

@@ -14,16 +14,16 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from PIL import Image
 
 from tandem.errors import StartupError
-from tandem.keys import bearer, read_keys
-from tandem.tls import channel_credentials, server_tls
+from tandem.security.keys import bearer, read_keys
+from tandem.security.tls import channel_credentials, server_tls
 from tandem.v1 import engine_pb2, generation_pb2
 from tandem.v1.engine_pb2_grpc import EngineServiceStub
 from tandem_client import AsyncClient, Client, TandemError
-from tests.cli.running import assert_one_line_failure, tandem
-from tests.preprocess.helpers import SMOLVLM, fails
+from tests.preprocess_service.helpers import SMOLVLM, fails
 from tests.production import cluster
 from tests.production.calls import Code, engine_request, engine_stub, stub
 from tests.support import services
+from tests.tandem_cli.running import assert_one_line_failure, tandem
 
 METHODS = [
     f"/{service.full_name}/{method.name}"

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.preprocess.fixtures import shared
+from tests.preprocess_service.fixtures import shared
 from tests.support import services
 
 __all__ = ["live", "shared"]

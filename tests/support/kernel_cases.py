@@ -10,7 +10,7 @@ from engine_service.cache.sequence import Lane, SequenceSet
 from engine_service.kernels.interface import Activation, Attention, Norm
 from engine_service.kernels.paging import KVLayout, RowBuffers
 from engine_service.runtime.packing import pack
-from engine_service.scheduler import Chunk
+from engine_service.scheduling.scheduler import Chunk
 
 LINEAR_CASES = {
     "plain": {},

@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from engine_service.assembly import assemble
 from engine_service.cache.prompt import Prompt
+from engine_service.resources import load_resources
 from tests.support.engines import engine_settings
 
 # Its threads would spin on the cores that the engines under test need.
@@ -123,7 +123,7 @@ class Oracle:
 
     @functools.cached_property
     def _tandem(self):
-        return assemble(self.name, engine_settings(cache_tokens=1024, step_tokens=1024, eager=True)).main
+        return load_resources(self.name, engine_settings(cache_tokens=1024, step_tokens=1024, eager=True)).main
 
     def _tandem_logits(self, ids):
         with torch.inference_mode():

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypedDict
 import grpc
 
 from tandem.errors import StartupError
-from tandem.keys import bearer, key_to_send
-from tandem.tls import channel_credentials
+from tandem.security.keys import bearer, key_to_send
+from tandem.security.tls import channel_credentials
 
 File = str | os.PathLike[str]
 

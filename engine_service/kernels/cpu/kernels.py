@@ -8,9 +8,9 @@ from torch import Tensor
 from engine_service.kernels.cpu import ops, panels
 from engine_service.kernels.cpu.build import load_library, reads_faster_from_many_places
 from engine_service.kernels.cpu.program import Call, Program
+from engine_service.kernels.host_memory import HugePageArena
 from engine_service.kernels.interface import Activation, Attention, Kernels, Layers, Linear, Norm, Step
 from engine_service.kernels.paging import PagedRows, RowBuffers
-from engine_service.memory import HugePageArena
 
 
 class CpuKernels(Kernels):

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from engine_service.kernels.host_memory import HugePageArena
 from engine_service.kernels.interface import Linear
-from engine_service.memory import HugePageArena
 
 CHUNK, STRIPES = 32, 8
 _PAGE_BYTES = 4096

@@ -1,1 +1,0 @@
-"""Decoding: strategies, logits processors, token choice, stopping and plugins."""

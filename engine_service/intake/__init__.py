@@ -1,0 +1,1 @@
+"""Turns request messages into tasks, or refuses them."""

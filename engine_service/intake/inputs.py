@@ -1,0 +1,141 @@
+"""Validates ProcessorInputs, which callers may send directly, and turns them into prompts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+import numpy as np
+from numpy.typing import NDArray
+
+from engine_service.cache.pool import BLOCK_TOKENS, blocks_for
+from engine_service.cache.prompt import Prompt, Span, digest, private_scope
+from engine_service.intake.media import audio_span, image_spans
+from engine_service.options.options import Options
+from engine_service.options.ranges import check_ids
+from engine_service.resources import Resources
+from tandem.errors import FieldError
+from tandem.tensors import decode_tensor
+from tandem.v1 import inputs_pb2 as pb
+
+
+class PromptReader:
+    def __init__(self, resources: Resources) -> None:
+        self._resources, self._model, self._lane = resources, resources.main.model, resources.main.lane
+        self._vocab_size = resources.host.vocab_size
+
+    def read(self, message: pb.ProcessorInputs, field: str, options: Options) -> Prompt:
+        ours = self._resources.host.vocabulary.fingerprint
+        if message.fingerprint not in ("", ours):
+            problem = f"got {message.fingerprint[:64]!r}, from another tokenizer or media processor than {ours!r}"
+            raise FieldError(f"{field}.fingerprint", problem, grpc.StatusCode.FAILED_PRECONDITION)
+        kind, wanted = message.WhichOneof("kind"), "encoder_decoder" if self._model.encoder else "decoder_only"
+        if kind != wanted:
+            raise FieldError(field, f"got {kind or 'no inputs'}; this model takes {wanted} inputs")
+        inputs = getattr(message, wanted)
+        if self._model.encoder:
+            prompt = self._encoder_decoder(inputs, f"{field}.{kind}", options)
+        else:
+            prompt = self._decoder_only(inputs, f"{field}.{kind}")
+        shared = options.use_cache and not self._resources.settings.no_prefix_cache
+        scope = (
+            digest(bytes([inputs.HasField("cache_salt")]), inputs.cache_salt.encode()) if shared else private_scope()
+        )
+        parts = [part for part in (prompt, prompt.source) if part is not None]
+        for part in parts:
+            part.scope, part.is_shared = scope, shared
+        if sum(blocks_for(len(part.tokens)) for part in parts) > self._lane.pool.capacity:
+            length, capacity = sum(len(part.tokens) for part in parts), self._lane.pool.capacity * BLOCK_TOKENS
+            raise FieldError(field, f"got {length} tokens, which could never fit this engine's cache of {capacity}")
+        return prompt
+
+    def _decoder_only(self, message: pb.DecoderOnlyInputs, field: str) -> Prompt:
+        most = self._lane.context_length - 1
+        if message.HasField("prompt_embeds"):
+            if message.prompt_token_ids or message.multi_modal_data:
+                raise FieldError(f"{field}.prompt_embeds", "cannot be combined with prompt_token_ids or media")
+            prompt = self._embeds(message.prompt_embeds, f"{field}.prompt_embeds", most)
+        else:
+            prompt = Prompt(self._ids(message.prompt_token_ids, f"{field}.prompt_token_ids", most))
+            prompt.spans = image_spans(
+                message.multi_modal_data, prompt.tokens, self._model.images, f"{field}.multi_modal_data"
+            )
+        prompt.positions = self._positions(message.position_ids, len(prompt.tokens), f"{field}.position_ids")
+        if message.token_type_ids:
+            if not self._model.takes_token_types:
+                raise FieldError(f"{field}.token_type_ids", "are set, but this model takes none")
+            prompt.token_types = _aligned(message.token_type_ids, len(prompt.tokens), f"{field}.token_type_ids")
+            check_ids(f"{field}.token_type_ids", message.token_type_ids, self._vocab_size)
+        return prompt
+
+    def _encoder_decoder(self, message: pb.EncoderDecoderInputs, field: str, options: Options) -> Prompt:
+        if message.decoder_multi_modal_data:
+            raise FieldError(f"{field}.decoder_multi_modal_data", "is set, but this model's decoder reads only tokens")
+        if options.decoder_start_token_id is None:
+            raise FieldError("config.decoder_start_token_id", "is not set, and the model has none")
+        tokens = list(message.decoder_prompt_token_ids)
+        positions = _aligned(message.decoder_position_ids, len(tokens), f"{field}.decoder_position_ids")
+        if tokens[:1] != [options.decoder_start_token_id]:
+            tokens.insert(0, options.decoder_start_token_id)
+            # The start token pushes the others one place on.
+            positions = positions and [0, *(position + 1 for position in positions)]
+        tokens = self._ids(tokens, f"{field}.decoder_prompt_token_ids", self._lane.context_length - 1)
+        positions = self._positions(positions or [], len(tokens), f"{field}.decoder_position_ids")
+        return Prompt(tokens, positions, source=self._source(message, field))
+
+    def _source(self, message: pb.EncoderDecoderInputs, field: str) -> Prompt:
+        names = ["encoder_outputs"]
+        names += (
+            ["encoder_multi_modal_data"] if self._model.audio else ["encoder_prompt_token_ids", "encoder_prompt_embeds"]
+        )
+        given = [known.name for known, _ in message.ListFields() if known.name.startswith("encoder_")]
+        if len(given) != 1 or given[0] not in names:
+            raise FieldError(field, f"got {' and '.join(given) or 'nothing to encode'}; set one of {', '.join(names)}")
+        assert self._lane.encoder is not None
+        name, most = given[0], self._lane.encoder.context_length
+        if name == "encoder_prompt_token_ids":
+            return Prompt(self._ids(message.encoder_prompt_token_ids, f"{field}.{name}", most))
+        if name == "encoder_multi_modal_data":
+            assert self._model.audio is not None
+            span = audio_span(message.encoder_multi_modal_data, self._model.audio, most, f"{field}.{name}")
+            return Prompt([0] * most, spans=[span], has_ids=False)
+        prompt = self._embeds(getattr(message, name), f"{field}.{name}", most)
+        prompt.is_encoded = name == "encoder_outputs"
+        return prompt
+
+    def _ids(self, ids: Sequence[int], field: str, most: int) -> list[int]:
+        _check_length(len(ids), field, most)
+        tokens = list(ids)
+        check_ids(field, tokens, self._vocab_size)
+        return tokens
+
+    def _embeds(self, tensor: pb.Tensor, field: str, most: int) -> Prompt:
+        rows: NDArray[Any] = decode_tensor(tensor, field)
+        width = self._model.decoder.width
+        if rows.ndim != 2 or rows.shape[1] != width or rows.dtype.kind != "f":
+            raise FieldError(
+                field, f"got {rows.dtype} of shape {list(rows.shape)}; must be floats of shape [length, {width}]"
+            )
+        _check_length(len(rows), field, most)
+        return Prompt([0] * len(rows), spans=[Span(0, len(rows), rows.astype(np.float32, copy=False))], has_ids=False)
+
+    def _positions(self, values: Sequence[int], length: int, field: str) -> list[int] | None:
+        positions = _aligned(values, length, field)
+        if positions is None or positions == list(range(length)):
+            return None
+        if not self._model.takes_positions:
+            raise FieldError(field, "are set, but this model's positions are relative")
+        most = self._lane.context_length - 2
+        if (wrong := next((position for position in positions if not 0 <= position <= most), None)) is not None:
+            raise FieldError(field, f"got {wrong}; positions must be from 0 to {most}")
+        return positions
+
+
+def _check_length(length: int, field: str, most: int) -> None:
+    if not 0 < length <= most:
+        raise FieldError(field, f"got {length} tokens; must be from 1 to {most}")
+
+
+def _aligned(values: Sequence[int], length: int, field: str) -> list[int] | None:
+    if values and len(values) != length:
+        raise FieldError(field, f"got {len(values)} values; must be none, or one for each of the {length} tokens")
+    return list(values) or None

@@ -1,0 +1,106 @@
+"""Turns an EngineRequest into a task, or refuses it. The engine's loop sees only requests that have passed here."""
+
+import dataclasses
+import secrets
+from typing import Any
+
+from engine_service.cache.prompt import Prompt
+from engine_service.intake.config import read_config, read_output_options
+from engine_service.intake.inputs import PromptReader
+from engine_service.loop.task import Task
+from engine_service.options.options import Mode, Options
+from engine_service.options.ranges import check_values
+from engine_service.options.resolve import resolve_lengths, resolve_options
+from engine_service.request.draws import Draws, TorchDraws
+from engine_service.request.request import Request
+from engine_service.request.work import Strategy
+from engine_service.resources import Resources
+from engine_service.speech.transcribe import Transcriber
+from engine_service.strategies.assisted import assisted
+from engine_service.strategies.beam import beam_search
+from engine_service.strategies.sample import sample
+from tandem.errors import FieldError
+from tandem.v1.engine_pb2 import EngineRequest
+
+_STRATEGIES: dict[Mode, Strategy] = {
+    Mode.GREEDY: sample,
+    Mode.SAMPLE: sample,
+    Mode.BEAM_SEARCH: beam_search,
+    Mode.BEAM_SAMPLE: beam_search,
+    Mode.ASSISTED: assisted,
+}
+_LIGHT_REQUEST_BYTES = 16 * 1024
+
+
+class Intake:
+    def __init__(self, resources: Resources) -> None:
+        self._resources, self._prompts = resources, PromptReader(resources)
+
+    @staticmethod
+    def is_light(message: EngineRequest) -> bool:
+        """Whether `accept` is sure to be too quick to hold up the event loop."""
+        config = message.config
+        runs_code = config.logits_processors or config.stopping_criteria or config.HasField("custom_generate")
+        return not runs_code and not config.HasField("constraint") and message.ByteSize() < _LIGHT_REQUEST_BYTES
+
+    def accept(self, message: EngineRequest, ticket: Any) -> Task:
+        resources, settings = self._resources, self._resources.settings
+        requested = read_config(message.config)
+        check_values(requested, resources.host.vocab_size, settings)
+        options = resolve_options(requested, resources.defaults)
+        output_options = read_output_options(message.output, settings)
+        prompt = self._prompts.read(message.inputs, "inputs", options)
+        negative = self._negative(message, prompt, options)
+        self._check_fit(options, requested, prompt)
+        if output_options.prompt_logprobs is not None and not prompt.has_ids:
+            raise FieldError("output.prompt_logprobs", "is set, but a prompt of embeddings has no tokens to score")
+
+        longest = max(len(part.tokens) + max(part.position_shift, 0) for part in (prompt, negative) if part is not None)
+        lengths = resolve_lengths(options, requested, prompt, resources.main.lane.context_length - longest)
+        request = Request(
+            resources.host, prompt, options, output_options, lengths, self._draws(message, options), negative
+        )
+        if options.constraint is not None:
+            request.grammar = resources.grammars.compile(
+                options.constraint, options.eos_token_id, settings.max_constraint_bytes
+            )
+        strategy = resources.plugins.attach(request) or _STRATEGIES[options.mode]
+        # Built now, which keeps the work off the engine's thread.
+        _ = request.rules
+        return Task(request, Transcriber(resources.speech, request, strategy) if resources.speech else strategy, ticket)
+
+    def _draws(self, message: EngineRequest, options: Options) -> Draws:
+        if options.seed is not None:
+            return TorchDraws(options.seed) if self._resources.draws_as_torch else Draws(options.seed)
+        return Draws(message.random_key if message.HasField("random_key") else secrets.randbits(64))
+
+    def _negative(self, message: EngineRequest, prompt: Prompt, options: Options) -> Prompt | None:
+        given = message.HasField("negative_inputs")
+        if options.guidance_scale == 1:
+            if given and not message.config.HasField("guidance_scale"):
+                raise FieldError("negative_inputs", "a negative prompt needs config.guidance_scale")
+            return None
+        if given:
+            negative = self._prompts.read(message.negative_inputs, "negative_inputs", options)
+            if prompt.source is not None and len(negative.tokens) == 1:
+                # Only the encoder's input differs, unless the negative prompt has a decoder prefix of its own.
+                return dataclasses.replace(negative, tokens=prompt.tokens, positions=prompt.positions)
+            return negative
+        if prompt.source is not None or not prompt.has_ids:
+            raise FieldError(
+                "negative_inputs", "guidance needs a negative prompt with embeddings or an encoder's prompt"
+            )
+        return Prompt(prompt.tokens[-1:], scope=prompt.scope, is_shared=prompt.is_shared)
+
+    def _check_fit(self, options: Options, requested: dict[str, Any], prompt: Prompt) -> None:
+        """Refuses options that this server, model or prompt cannot honour."""
+        resources = self._resources
+        if options.use_assistant and resources.draft is None:
+            raise FieldError("config.use_assistant", "is set, but the engine was started with no --assistant-model")
+        if options.transcription is not None and resources.speech is None:
+            raise FieldError("config.transcription", "is set, but this is not a speech model")
+        if prompt.source is None and "decoder_start_token_id" in requested:
+            raise FieldError("config.decoder_start_token_id", "is set, but this model has no encoder")
+        for name in ("encoder_repetition_penalty", "encoder_no_repeat_ngram_size"):
+            if not (prompt.source or prompt).has_ids and requested.get(name) not in (None, getattr(Options, name)):
+                raise FieldError(f"config.{name}", f"got {requested[name]}; it needs a prompt of tokens")

@@ -1,0 +1,1 @@
+"""The engine's loop, and a request's state inside it."""

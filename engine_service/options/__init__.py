@@ -1,0 +1,1 @@
+"""A request's options: their defaults, and the checks between them."""

@@ -1,0 +1,1 @@
+"""Finds the operator's plugins, and attaches them to requests."""

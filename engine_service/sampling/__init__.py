@@ -1,0 +1,1 @@
+"""Turns logits into tokens, for all requests at once."""

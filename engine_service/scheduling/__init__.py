@@ -1,0 +1,1 @@
+"""Decides what each step runs. No tensors, modes or models."""

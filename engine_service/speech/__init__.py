@@ -1,0 +1,1 @@
+"""Transcription: languages, windows and timestamps."""

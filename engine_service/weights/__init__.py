@@ -1,0 +1,1 @@
+"""Reads a checkpoint's tensors, whatever their file format."""

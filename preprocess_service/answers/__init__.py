@@ -1,0 +1,1 @@
+"""Turns what an engine sends into text and tool calls."""

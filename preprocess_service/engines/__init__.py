@@ -1,0 +1,1 @@
+"""The links to engines: routing, relaying and failover."""

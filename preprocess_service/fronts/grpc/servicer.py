@@ -1,0 +1,96 @@
+"""GenerationService: the gRPC front of the pipeline."""
+
+import asyncio
+from contextlib import aclosing
+
+from preprocess_service.pipeline import Pipeline
+from tandem.errors import FieldError, RequestError
+from tandem.security.keys import Caller
+from tandem.serving.server import Context, failures_as_statuses
+from tandem.v1 import generation_pb2 as pb
+from tandem.v1.config_pb2 import GenerationConfig
+from tandem.v1.generation_pb2_grpc import GenerationServiceServicer
+from tandem.v1.outputs_pb2 import GenerateResponse
+
+
+class GenerationServicer(GenerationServiceServicer):
+    """gRPC cancels a handler's task when its caller cancels, disconnects or passes its deadline."""
+
+    def __init__(self, pipeline: Pipeline, max_batch_size: int, batch_concurrency: int) -> None:
+        self._pipeline, self._server = pipeline, pipeline.server
+        self._max_batch_size, self._batch_concurrency = max_batch_size, batch_concurrency
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> GenerateResponse:
+        async with failures_as_statuses(context):
+            return await self._pipeline.generate(request, self._server.caller(context))
+
+    async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
+        stream, write = self._pipeline.stream(request, self._server.caller(context)), context.write
+        async with failures_as_statuses(context), aclosing(stream) as responses:
+            async for response in responses:
+                await write(response)
+
+    async def GenerateBatch(self, request: pb.GenerateBatchRequest, context: Context) -> None:
+        async with failures_as_statuses(context):
+            count, admission = len(request.requests), self._server.admission
+            if not 0 < count <= self._max_batch_size:
+                raise FieldError("requests", f"got {count} requests; must be 1 to {self._max_batch_size}")
+            # A batch runs through the places that are free, but leaves half of them to other callers.
+            places = max(1, min(count, self._batch_concurrency, admission.room // 2))
+            try:
+                place = admission.place(request.ByteSize(), places)
+            except RequestError as error:
+                self._server.observer.results[error.code] += count
+                raise
+            with place:
+                await self._run_batch(request, places, context)
+
+    async def Preprocess(self, request: pb.PreprocessRequest, context: Context) -> pb.PreprocessResponse:
+        async with failures_as_statuses(context):
+            inputs = await self._pipeline.preprocess(request.prompt, self._server.caller(context))
+            return pb.PreprocessResponse(inputs=inputs)
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+        async with failures_as_statuses(context):
+            return pb.DetokenizeResponse(text=await self._pipeline.detokenize(request))
+
+    async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
+        async with failures_as_statuses(context):
+            return self._pipeline.model_info()
+
+    async def _run_batch(self, batch: pb.GenerateBatchRequest, places: int, context: Context) -> None:
+        caller, members, writing = self._server.caller(context), enumerate(batch.requests), asyncio.Lock()
+
+        # A place takes its next member only when its last is written, so a stalled reader holds few answers.
+        async def work() -> None:
+            for index, member in members:
+                reply = await self._batch_member(index, member, batch.config, caller)
+                async with writing:
+                    await context.write(reply)
+
+        workers = [asyncio.create_task(work()) for _ in range(places)]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+
+    async def _batch_member(
+        self, index: int, member: pb.GenerateRequest, shared: GenerationConfig, caller: Caller
+    ) -> pb.GenerateBatchResponse:
+        try:
+            # A copy, or the batch's message would keep the shared config once for every member.
+            request = pb.GenerateRequest()
+            request.CopyFrom(member)
+            _fill_unset(request.config, shared)
+            response = await self._pipeline.generate(request, caller, admitted=True)
+            return pb.GenerateBatchResponse(index=index, response=response)
+        except Exception as error:
+            return pb.GenerateBatchResponse(index=index, failure=RequestError.from_exception(error).to_failure())
+
+
+def _fill_unset(config: GenerationConfig, shared: GenerationConfig) -> None:
+    # MergeFrom would join the lists of both, where a request's own must replace the batch's.
+    own = {field.name for field, _ in config.ListFields()}
+    inherited = {field.name: value for field, value in shared.ListFields() if field.name not in own}
+    config.MergeFrom(GenerationConfig(**inherited))

@@ -1,0 +1,103 @@
+"""Stands before every handler: asks for a key, and turns bytes that are no message into a clear refusal."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from tandem.errors import FieldError, RequestError
+from tandem.security.keys import ApiKeys, Caller
+
+_HEALTH = "/grpc.health.v1.Health/"
+
+
+def identify(keys: ApiKeys, metadata: Iterable[Any] | None) -> Caller:
+    headers = dict(metadata or ())
+    return keys.identify(headers.get("authorization"), headers.get("traceparent"))
+
+
+async def abort(context: Any, error: BaseException) -> None:
+    failure = RequestError.from_exception(error)
+    status = failure.to_status()
+    trailers = tuple(status.trailing_metadata)
+    if (seconds := failure.retry_seconds) is not None:
+        # What gRPC's own retry policies read.
+        trailers += (("grpc-retry-pushback-ms", str(round(seconds * 1000))),)
+    await context.abort(status.code, status.details or "", trailers)
+
+
+class Guard(grpc.aio.ServerInterceptor):
+    def __init__(self, service_name: str, keys: ApiKeys, results: dict[grpc.StatusCode, int]) -> None:
+        self._prefix, self._keys, self._results = f"/{service_name}/", keys, results
+        self._handlers: dict[str, Any] = {}
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        method = handler_call_details.method
+        if self._keys.are_required and not method.startswith(_HEALTH):
+            try:
+                identify(self._keys, handler_call_details.invocation_metadata)
+            except RequestError as error:
+                self._results[error.code] += 1
+                return _refusing(error)
+        if method in self._handlers:
+            return self._handlers[method]
+        handler = await continuation(handler_call_details)
+        if handler is not None and method.startswith(self._prefix):
+            handler = self._handlers[method] = _parsing(handler)
+        return handler
+
+
+@contextmanager
+def _caller_may_leave() -> Iterator[None]:
+    """A write can fail just before gRPC learns of a cancel, and gRPC would log that as the server's fault."""
+    try:
+        yield
+    except grpc.aio.InternalError:
+        raise asyncio.CancelledError from None
+
+
+def _refusing(error: RequestError) -> Any:
+    async def refuse(_: Any, context: Any) -> None:
+        with _caller_may_leave():
+            await abort(context, error)
+
+    # As a stream, it runs before any message is read.
+    return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+def _parsing(handler: Any) -> Any:
+    """gRPC would answer a message that it cannot parse with UNKNOWN, and log a traceback."""
+    deserialize: Callable[[bytes], Any] = handler.request_deserializer
+
+    def parse(data: bytes) -> Any:
+        try:
+            return deserialize(data)
+        except DecodeError as error:
+            raise FieldError(
+                "request", f"is not this method's message, or has text that is not UTF-8: {error}"
+            ) from None
+
+    async def parse_each(stream: AsyncIterator[bytes]) -> AsyncIterator[Any]:
+        async for data in stream:
+            yield parse(data)
+
+    async def with_one(data: bytes, context: Any) -> Any:
+        with _caller_may_leave():
+            try:
+                request = parse(data)
+            except FieldError as error:
+                return await abort(context, error)
+            return await (handler.unary_unary or handler.unary_stream)(request, context)
+
+    async def with_many(stream: AsyncIterator[bytes], context: Any) -> None:
+        with _caller_may_leave():
+            await handler.stream_stream(parse_each(stream), context)
+
+    if handler.request_streaming:
+        return grpc.stream_stream_rpc_method_handler(with_many, None, handler.response_serializer)
+    if handler.response_streaming:
+        return grpc.unary_stream_rpc_method_handler(with_one, None, handler.response_serializer)
+    return grpc.unary_unary_rpc_method_handler(with_one, None, handler.response_serializer)

@@ -1,0 +1,1 @@
+"""The gRPC server that both services run, and what it admits."""

@@ -1,0 +1,133 @@
+"""The gRPC server that both services run: security, health, reflection, metrics, errors and shutdown."""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from tandem.errors import StartupError
+from tandem.security.guard import Guard, abort, identify
+from tandem.security.keys import ApiKeys, Caller, read_keys
+from tandem.security.tls import server_tls
+from tandem.serving.admission import Admission
+from tandem.settings.listen import ListenSettings
+from tandem.telemetry.metrics import serve_metrics
+from tandem.telemetry.observing import Observer
+from tandem.transport import join_address, server_options
+
+logger = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+# The name under which health is SERVING for as long as the process answers, for liveness probes.
+LIVENESS = "liveness"
+_STOP_GRACE_SECONDS = 2.0
+
+
+class Server:
+    """Reads its files and takes its ports when made, so that a fault in them is reported before a model loads."""
+
+    def __init__(self, service_name: str, short_name: str, listen: ListenSettings, max_requests: int) -> None:
+        self.listen = listen
+        self.keys = ApiKeys(read_keys(listen.api_key or (), listen.api_key_file, "--api-key"))
+        self.tls = server_tls(listen.tls_cert, listen.tls_key, listen.tls_client_ca)
+        self.admission = Admission(max_requests, listen.max_held_megabytes)
+        self.observer = Observer(short_name, listen)
+        self.grpc = grpc.aio.server(
+            options=server_options(listen.max_message_megabytes * 2**20),
+            interceptors=[Guard(service_name, self.keys, self.observer.results)],
+        )
+        self._service_name = service_name
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
+        reflection.enable_server_reflection([service_name, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc)
+        self.port = self._take_port(join_address(listen.host, listen.port))
+        self.address = join_address(listen.host, self.port)
+        self.metrics_address = None if listen.metrics_port is None else serve_metrics(listen.host, listen.metrics_port)
+        if not _is_loopback(listen.host):
+            self._warn_of_exposure()
+
+    def caller(self, context: Context) -> Caller:
+        return identify(self.keys, context.invocation_metadata())
+
+    def announce_metrics(self) -> None:
+        if self.metrics_address:
+            logger.info("Metrics are at http://%s/metrics", self.metrics_address)
+
+    async def start(self, *, serving: bool) -> None:
+        await self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
+        await self.set_serving(serving)
+        await self.grpc.start()
+
+    async def set_serving(self, serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        serving = serving and not self.admission.is_draining
+        for name in ("", self._service_name):
+            await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+    async def drain(self) -> None:
+        """Refuses new requests, and waits for the others until the time is up or Ctrl-C is pressed."""
+        self.admission.is_draining = True
+        await self.set_serving(False)
+        if self.admission.requests:
+            logger.info("Finishing %d requests; Ctrl-C stops at once", self.admission.requests)
+            draining = asyncio.create_task(self.admission.drain())
+            asyncio.get_running_loop().add_signal_handler(signal.SIGINT, draining.cancel)
+            await asyncio.wait([draining], timeout=self.listen.drain_seconds)
+            draining.cancel()
+
+    async def stop(self) -> None:
+        await self._health.enter_graceful_shutdown()
+        await self.grpc.stop(_STOP_GRACE_SECONDS)
+        self.observer.close()
+
+    def _take_port(self, address: str) -> int:
+        try:
+            if self.tls:
+                return self.grpc.add_secure_port(address, self.tls.for_grpc())
+            return self.grpc.add_insecure_port(address)
+        except RuntimeError as error:
+            raise StartupError(
+                f"Cannot listen on {address}: the port is taken, or the host is not this machine"
+            ) from error
+
+    def _warn_of_exposure(self) -> None:
+        if not self.keys.are_required and not (self.tls and self.tls.client_authorities):
+            logger.warning(
+                "Listening on %s with no authentication: whoever reaches it can use it. "
+                "Set --api-key-file or --tls-client-ca",
+                self.address,
+            )
+        elif not self.tls:
+            logger.warning("Listening on %s with no TLS: API keys cross the network in the clear", self.address)
+
+
+def stop_on_signals(stop: asyncio.Event) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+
+@asynccontextmanager
+async def failures_as_statuses(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except grpc.aio.BaseError:
+        raise
+    except Exception as error:
+        await abort(context, error)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None)
+    except OSError:
+        return False
+    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)

@@ -1,1 +1,0 @@
-from tests.preprocess.fixtures import *  # noqa: F403

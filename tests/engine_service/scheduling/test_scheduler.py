@@ -1,0 +1,112 @@
+"""The scheduler against jobs that fork, draft and encode, in pools too small for them."""
+
+import random
+
+import pytest
+
+from engine_service.cache.pool import BlockPool
+from engine_service.cache.prompt import Prompt
+from engine_service.cache.sequence import Lane, SequenceSet
+from engine_service.scheduling.scheduler import Job, Scheduler
+from tests.support.fake_memory import FakeMemory, check_accounting
+
+
+class Wanderer(Job):
+    def __init__(self, rng, lane, prompt, steps, widest=4):
+        super().__init__(SequenceSet())
+        self.rng, self.steps, self.widest, self.received = rng, steps, widest, 0
+        self.want([self.sequences.open(lane, prompt)], 1)
+
+    def evict(self):
+        super().evict()
+        self.received = 0
+
+    def go_on(self):
+        assert self.received == self.keep * len(self.wanted)
+        rng, keep = self.rng, self.rng.choice([1, 1, 5]) if self.widest > 1 else 1
+        children = [rng.choice(self.wanted).fork() for _ in range(rng.randint(1, self.widest))]
+        for parent in self.wanted:
+            parent.release()
+        for child in children:
+            child.truncate(len(child.tokens) - rng.randrange(self.keep))
+            child.tokens += rng.choices(range(3), k=keep)
+        self.steps, self.received = self.steps - 1, 0
+        self.want(children, keep)
+
+
+def make_lane(capacity, step_rows, tier_blocks=0):
+    memory = FakeMemory(tier_blocks)
+    lane = Lane(BlockPool(capacity, memory), step_rows, 1000)
+    lane.encoder = Lane(lane.pool, step_rows, 1000, indivisible=True)
+    return lane, memory
+
+
+def step(scheduler, memory):
+    """Returns the jobs that have ended."""
+    plan, ended = scheduler.plan(), []
+    if plan is not None:
+        rows = sum(chunk.end - chunk.start for chunk in plan.chunks)
+        assert 0 < rows <= plan.lane.step_rows or (plan.lane.indivisible and len(plan.chunks) == 1)
+        for sequence, start, end, _ in plan.chunks:
+            assert sequence.lane is plan.lane
+            memory.run(sequence, start, end)
+            sequence.advance(end)
+        for job, logits, complete in plan.jobs:
+            job.received += logits
+            if complete:
+                job.go_on()
+                ended += [job] if not job.steps else []
+    for job in [*ended, *scheduler.oversized]:
+        scheduler.remove(job)
+    ended, scheduler.oversized = ended + scheduler.oversized, []
+    return ended
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_job_ends_and_reads_only_its_own_blocks(seed):
+    rng = random.Random(seed)
+    capacity = rng.choice([6, 16, 60])
+    lane, memory = make_lane(capacity, rng.choice([3, 16, 50]), rng.choice([0, 30]))
+    scheduler, live, arrivals = Scheduler(lane), [], 12
+    for _ in range(20_000):
+        if arrivals and rng.random() < 0.4:
+            source = Prompt([seed % 2] * rng.choice([3, 20]), scope=b"", is_shared=True) if seed % 3 == 0 else None
+            prompt = Prompt([1] * rng.randint(1, 60), source=source, scope=b"", is_shared=rng.random() < 0.5)
+            live.append(Wanderer(rng, lane, prompt, rng.randint(1, 15)))
+            scheduler.add(live[-1])
+            arrivals -= 1
+        if live and rng.random() < 0.01:
+            scheduler.remove(live.pop(rng.randrange(len(live))))
+        for job in step(scheduler, memory):
+            # The largest pool holds any one job.
+            assert not job.steps or capacity < 60
+            live.remove(job)
+        check_accounting(lane.pool, [sequence for job in live for sequence in job.sequences.members])
+        assert not any(sequence.blocks for job in scheduler.waiting for sequence in job.sequences.members)
+        if not live and not arrivals:
+            break
+    assert not live
+    assert lane.pool.held == 0
+
+
+def test_the_newest_job_is_the_one_preempted():
+    lane, memory = make_lane(5, 64)
+    scheduler = Scheduler(lane)
+    older, newer = (Wanderer(random.Random(0), lane, Prompt([token] * 30), 40, widest=1) for token in (1, 2))
+    scheduler.add(older)
+    scheduler.add(newer)
+    while not scheduler.preemptions:
+        step(scheduler, memory)
+    assert (list(scheduler.running), list(scheduler.waiting)) == ([older], [newer])
+
+
+def test_a_long_prompt_neither_starves_nor_is_starved():
+    lane, memory = make_lane(200, 32)
+    scheduler, rng = Scheduler(lane), random.Random(0)
+    long = Wanderer(rng, lane, Prompt([1] * 400), 1, widest=1)
+    streams = [Wanderer(rng, lane, Prompt([2]), 1000, widest=1) for _ in range(12)]
+    for job in (long, *streams):
+        scheduler.add(job)
+    steps = next(count for count in range(1, 1000) if step(scheduler, memory))
+    assert steps == 400 // (32 - 12)
+    assert all(job.steps == 1000 - steps for job in streams)

@@ -1,0 +1,83 @@
+"""The engine on a GPU. tests/kernels runs the Triton kernels there too."""
+
+import random
+
+import pytest
+import torch
+
+from tests.engine_service.test_parity import draw_cases
+from tests.support.drawing import draw_prompt
+from tests.support.engines import start_engine
+from tests.support.oracle import Oracle
+from tests.support.services import wait_until
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def _logprobs(result):
+    return torch.tensor([entry.logprob for entry in result.prompt_logprobs])
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "mistral", "gpt2", "t5", "bart", "gemma2", "mixtral"])
+def test_float32_gives_the_tokens_of_generate(tiny, name):
+    oracle = Oracle(tiny(name))
+    cases = [case for case in draw_cases(oracle, name, 24, ["greedy", "beam", "lookup"]) if "seed" not in case[1]]
+    with start_engine(tiny(name), device="cuda", precision="exact", cache_tokens=640, step_tokens=48) as engine:
+        assert engine.info().runtime["step"] == ("eager" if name == "mixtral" else "cuda graphs")
+        for (prompt, options), result in zip(cases, engine.all(cases), strict=True):
+            oracle.check(result, prompt, **options)
+        engine.assert_no_leak()
+
+
+@pytest.mark.parametrize(
+    ("settings", "drift"),
+    [({}, 0.05), ({"eager": True}, 0.05), ({"precision": "int8"}, 0.1), ({"cache": "quantized"}, 0.1)],
+    ids=["half", "eager", "int8", "quantized"],
+)
+def test_half_precision_stays_close_and_serves_every_mode(tiny, settings, drift):
+    model = tiny("llama-wide")
+    oracle = Oracle(model)
+    prompt = draw_prompt(random.Random(0), oracle.vocab_size, 200)
+    expected = oracle.logits(prompt[:-1]).log_softmax(-1)[range(199), prompt[1:]]
+    with start_engine(model, device="cuda", assistant_model=str(model), step_tokens=320, **settings) as engine:
+        runtime = engine.info().runtime
+        assert (runtime["kernels"], runtime["dtype"]) == ("triton", "bfloat16")
+        assert runtime["compiled"] == str("eager" not in settings).lower()
+        assert (_logprobs(engine.generate(prompt, max_new_tokens=0, prompt_logprobs=0)) - expected).abs().mean() < drift
+        for result in engine.all(draw_cases(oracle, 1, 60)):
+            assert all(output.token_ids and output.finish_reason for output in result.outputs)
+        first, again = (
+            engine.generate(prompt, do_sample=True, seed=3, max_new_tokens=8, use_cache=False) for _ in "12"
+        )
+        assert first.token_ids == again.token_ids
+        engine.assert_no_leak()
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "offloaded"])
+def test_cache_kinds_keep_the_tokens(tiny, cache):
+    oracle, rng = Oracle(tiny("llama")), random.Random(1)
+    cases = [(draw_prompt(rng, oracle.vocab_size, 40), {"max_new_tokens": 60, "min_new_tokens": 60}) for _ in range(8)]
+    with start_engine(
+        tiny("llama"), device="cuda", precision="exact", cache=cache, cache_tokens=256, step_tokens=48
+    ) as engine:
+        for (prompt, options), result in zip(cases, engine.all(cases), strict=True):
+            oracle.check(result, prompt, **options)
+        assert engine.info().load.preemptions > 0
+        if cache == "offloaded":
+            assert engine.info().load.restored_blocks > 0
+        else:
+            wait_until(lambda: engine.info().load.cache_bytes == 0)
+            oracle.check(engine.generate(cases[0][0], **cases[0][1]), cases[0][0], **cases[0][1])
+
+
+def test_dynamic_memory_is_taken_and_given_back_at_one_address():
+    from engine_service.kernels.cuda.memory import DeviceMapping
+
+    memory = DeviceMapping(2**31)
+    before = torch.cuda.mem_get_info()[0]
+    memory.commit(2**30)
+    memory.bytes[2**30 - 8 : 2**30] = 7
+    assert memory.bytes[2**30 - 1].item() == 7
+    taken = torch.cuda.mem_get_info()[0]
+    memory.give_back()
+    assert min(before, torch.cuda.mem_get_info()[0]) - taken > 2**29

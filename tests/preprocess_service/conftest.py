@@ -1,0 +1,1 @@
+from tests.preprocess_service.fixtures import *  # noqa: F403
