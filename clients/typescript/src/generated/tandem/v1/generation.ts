@@ -123,7 +123,11 @@ export interface GetModelInfoResponse {
   /** Whether a request's logits are bit-identical whatever shares its batch. */
   deterministic: boolean;
   bosTokenId?: number | undefined;
-  load: EngineLoad | undefined;
+  load:
+    | EngineLoad
+    | undefined;
+  /** Names the model's weights. A preprocessor uses only engines that agree on it. Empty: the engine does not say. */
+  weightsDigest: string;
 }
 
 export interface GetModelInfoResponse_RuntimeEntry {
@@ -941,6 +945,7 @@ function createBaseGetModelInfoResponse(): GetModelInfoResponse {
     deterministic: false,
     bosTokenId: undefined,
     load: undefined,
+    weightsDigest: "",
   };
 }
 
@@ -991,6 +996,9 @@ export const GetModelInfoResponse: MessageFns<GetModelInfoResponse> = {
     }
     if (message.load !== undefined) {
       EngineLoad.encode(message.load, writer.uint32(114).fork()).join();
+    }
+    if (message.weightsDigest !== "") {
+      writer.uint32(122).string(message.weightsDigest);
     }
     return writer;
   },
@@ -1133,6 +1141,14 @@ export const GetModelInfoResponse: MessageFns<GetModelInfoResponse> = {
             message.load = EngineLoad.decode(reader, reader.uint32());
             continue;
           }
+          case 15: {
+            if (tag !== 122) {
+              break;
+            }
+
+            message.weightsDigest = reader.string();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1176,6 +1192,7 @@ export const GetModelInfoResponse: MessageFns<GetModelInfoResponse> = {
     message.load = (object.load !== undefined && object.load !== null)
       ? EngineLoad.fromPartial(object.load)
       : undefined;
+    message.weightsDigest = object.weightsDigest ?? "";
     return message;
   },
 };
