@@ -63,9 +63,10 @@ def _load_resources(model_name: str, settings: EngineSettings) -> Resources:
     if settings.offload_tokens is not None and settings.cache is not CacheKind.OFFLOADED:
         raise StartupError("--offload-tokens needs --cache offloaded")
     plugins = load_plugins(settings.plugin or [], trust_remote_code=settings.trust_remote_code)
-    names = [model_name] if settings.assistant_model is None else [model_name, settings.assistant_model]
-    checkpoints = [find_checkpoint(name, weights=True) for name in names]
-    checkpoint = checkpoints[0]
+    checkpoint = find_checkpoint(model_name, weights=True, revision=settings.revision)
+    checkpoints = [checkpoint]
+    if settings.assistant_model is not None:
+        checkpoints.append(find_checkpoint(settings.assistant_model, weights=True))
     kernels, precision = choose_kernels(settings, getattr(checkpoint.config, "dtype", None))
     tokenizer = checkpoint.load_tokenizer()
     vocabulary = load_vocabulary(checkpoint, tokenizer)

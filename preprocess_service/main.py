@@ -48,7 +48,8 @@ def run(
         from preprocess_service.pipeline import Pipeline
         from tandem.checkpoint import find_checkpoint
 
-        pipeline = Pipeline(find_checkpoint(model, weights=False), settings, server, engines, metrics)
+        checkpoint = find_checkpoint(model, weights=False, revision=settings.revision)
+        pipeline = Pipeline(checkpoint, settings, server, engines, metrics)
         servicer = GenerationServicer(pipeline, settings.max_batch_size, settings.batch_concurrency)
         add_GenerationServiceServicer_to_server(servicer, server.grpc)
         if metrics:

@@ -4,16 +4,14 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from huggingface_hub import errors as hub_errors
-from huggingface_hub import snapshot_download
+from tandem.errors import StartupError, first_line
+from tandem.hub import download_settings, download_weights
 
-from tandem.errors import StartupError
+__all__ = ["Checkpoint", "find_checkpoint", "first_line"]
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]
-# Subfolders hold other formats of the same weights, and so does Mistral's consolidated file.
-_OTHER_FORMATS = ["*/*", "consolidated*"]
 _CONTEXT_KEYS = ("max_target_positions", "max_position_embeddings", "n_positions")
 # For models with no table of positions.
 _DEFAULT_CONTEXT = 2048
@@ -43,16 +41,23 @@ class Checkpoint:
     @cached_property
     def config(self) -> Any:
         """The transformers configuration. Code that comes with a checkpoint never runs."""
-        from transformers import CONFIG_MAPPING
+        from transformers import CONFIG_MAPPING, AutoConfig
 
-        values = self.read_json("config.json")
-        model_type = values.get("model_type", "")
-        if model_type not in CONFIG_MAPPING:
+        model_type = self.read_json("config.json").get("model_type", "")
+        if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
             raise StartupError(f"{self.name} cannot be served: transformers knows no model type {model_type!r}")
-        try:
-            return CONFIG_MAPPING[model_type].from_dict(values)
-        except Exception as error:
-            raise StartupError(f"The config.json of {self.name} is not valid: {first_line(error)}") from error
+        # AutoConfig remaps some types, but reads only files, and only in plain UTF-8. So it gets a copy of
+        # config.json, and of the variants for single versions of transformers that this may name.
+        with TemporaryDirectory() as copies:
+            for file in self.folder.glob("config.*json"):
+                Path(copies, file.name).write_text(json.dumps(self.read_json(file.name)))
+            try:
+                config = AutoConfig.from_pretrained(copies, trust_remote_code=False)
+            except Exception as error:
+                raise StartupError(f"The config.json of {self.name} is not valid: {first_line(error)}") from error
+        # transformers chooses the tokenizers of a few models by this.
+        config.name_or_path = self.name
+        return config
 
     @cached_property
     def text_config(self) -> Any:
@@ -87,30 +92,21 @@ class Checkpoint:
         return tokenizer
 
 
-def find_checkpoint(model: str, *, weights: bool) -> Checkpoint:
-    """`model` is a folder or a hub name. Downloads show their progress."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        checkpoint = Checkpoint(model, folder, revision="")
-    else:
-        folder = _download(model, [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES)
-        checkpoint = Checkpoint(model, folder, revision=folder.name)
+def find_checkpoint(model: str, *, weights: bool, revision: str | None = None) -> Checkpoint:
+    """`model` is a folder or a hub name. `weights` says whether those are downloaded too."""
+    folder, commit = Path(model).expanduser(), ""
+    if not folder.is_dir():
+        folder = download_settings(model, revision)
+        commit = folder.name
+    elif revision is not None:
+        raise StartupError(f"--revision: got {revision!r}, but {model} is a folder; only a model on the hub has one")
+    if (folder / "adapter_config.json").is_file():
+        raise StartupError(
+            f"{model} cannot be served: it holds an adapter (adapter_config.json). "
+            "Merge that into its model with peft's merge_and_unload(), and save the result in a new folder"
+        )
     if not (folder / "config.json").is_file():
         raise StartupError(f"{model} is not a transformers model: it has no config.json")
-    return checkpoint
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-def _download(model: str, patterns: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS))
-    except hub_errors.GatedRepoError as error:
-        raise StartupError(f"{model} is gated: accept its terms on the hub, and set HF_TOKEN") from error
-    except (hub_errors.HFValidationError, hub_errors.RepositoryNotFoundError) as error:
-        raise StartupError(f"{model} is neither a folder nor a model on the hub") from error
-    except Exception as error:
-        reason = first_line(error.__cause__ or error)
-        raise StartupError(f"{model} is not a folder, and the hub did not provide it: {reason}") from error
+    if weights and commit:
+        download_weights(model, commit)
+    return Checkpoint(model, folder, commit)

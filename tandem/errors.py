@@ -95,6 +95,10 @@ def read_retry_seconds(details: Iterable[any_pb2.Any]) -> float | None:
     return None
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def _shorten(message: str) -> str:
     encoded = message.encode(errors="replace")
     if len(encoded) <= _MAX_MESSAGE_BYTES:

@@ -26,9 +26,11 @@ def with_flags(command: Callable[..., None], *, without: Collection[str] = ()) -
 
     def run(**values: Any) -> None:
         for name, (kind, fields) in groups.items():
-            values[name] = kind(**{field: values.pop(field) for field in fields})
-        command(**values)
+            values[name] = kind(**{field: values[field] for field in fields})
+        command(**{name: values[name] for name in inspect.signature(command).parameters})
 
+    # A field that two dataclasses share is one flag.
+    parameters = list({parameter.name: parameter for parameter in parameters}.values())
     run.__name__, run.__doc__ = command.__name__, command.__doc__
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

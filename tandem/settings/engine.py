@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from tandem.settings.checkpoint import CheckpointSettings
 from tandem.settings.limits import RequestLimits
 
 
@@ -30,7 +31,7 @@ class CacheKind(StrEnum):
 
 
 @dataclass(frozen=True)
-class EngineSettings(RequestLimits):
+class EngineSettings(RequestLimits, CheckpointSettings):
     device: Annotated[Device, Option(help="auto takes a GPU if there is one.")] = Device.AUTO
     precision: Annotated[Precision, Option(help="auto is exact on a CPU and half on a GPU.")] = Precision.AUTO
     threads: Annotated[int | None, Option(help="CPU threads. Default: the cores available.", min=1)] = None

@@ -6,9 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
+from tandem.settings.checkpoint import CheckpointSettings
+
 
 @dataclass(frozen=True)
-class PreprocessSettings:
+class PreprocessSettings(CheckpointSettings):
     engine: Annotated[
         list[str] | None,
         Option(help="An engine's HOST:PORT, or a name for several. May be repeated. Generating needs one."),

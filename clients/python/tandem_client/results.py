@@ -144,6 +144,7 @@ class ModelInfo:
     plugins: list[str]
     fingerprint: str
     deterministic: bool
+    weights_digest: str = ""
 
 
 _FINISH_REASONS = {pb.FinishReason.Value(f"FINISH_REASON_{reason.name}"): reason for reason in FinishReason}

@@ -1,0 +1,65 @@
+"""Downloads a model's files from the hub, into the hub's own cache."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
+
+from tandem.errors import StartupError, first_line
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm"]
+# Unlike the others, these may lie in a subfolder: additional_chat_templates/.
+_TEMPLATES = "*.jinja"
+
+
+class _DownloadBar(tqdm):
+    """Shows only once there are bytes to fetch. The hub's own bars also count off the files that it has."""
+
+    # The hub leaves its bars for the garbage collector to close, which would write over later output.
+    opened: ClassVar[list["_DownloadBar"]] = []
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "leave": False})
+        self.opened.append(self)
+
+    def display(self, *args: Any, **kwargs: Any) -> bool:
+        return bool(self.unit == "B" and self.total and super().display(*args, **kwargs))
+
+
+def download_settings(model: str, revision: str | None) -> Path:
+    """Fetches all but the weights. The folder is named after the commit."""
+    return _download(model, revision, _SMALL_FILES)
+
+
+def download_weights(model: str, commit: str) -> None:
+    folder = _download(model, commit, [*_SMALL_FILES, "*.safetensors"])
+    if not any(folder.glob("*.safetensors")):
+        _download(model, commit, [*_SMALL_FILES, "pytorch_model*.bin"])
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    # Subfolders hold other formats of the same model, and so does Mistral's consolidated file.
+    other_formats = [*(f"*/{pattern}" for pattern in patterns), "consolidated*"]
+    try:
+        folder = snapshot_download(
+            model,
+            revision=revision,
+            allow_patterns=[*patterns, _TEMPLATES],
+            ignore_patterns=other_formats,
+            tqdm_class=_DownloadBar,
+        )
+    except hub_errors.GatedRepoError as error:
+        raise StartupError(f"{model} is gated: accept its terms on the hub, and set HF_TOKEN") from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise StartupError(f"--revision: {model} has no branch, tag or commit {revision!r}") from error
+    except (hub_errors.HFValidationError, hub_errors.RepositoryNotFoundError) as error:
+        raise StartupError(f"{model} is neither a folder nor a model on the hub") from error
+    except Exception as error:
+        reason = first_line(error.__cause__ or error)
+        raise StartupError(f"{model} is not a folder, and the hub did not provide it: {reason}") from error
+    finally:
+        while _DownloadBar.opened:
+            _DownloadBar.opened.pop().close()
+    return Path(folder)
