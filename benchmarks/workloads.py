@@ -22,8 +22,6 @@ class Workload:
     name: str
     model: str
     requests: int
-    # How many times the best peer's figure Tandem aims for, by precision.
-    targets: dict[str, float]
     beams: int = 1
     stream: bool = False
 
@@ -52,16 +50,16 @@ def rate(job: Job, outcome: Outcome) -> float:
     return sum(map(len, outcome.token_ids)) / outcome.seconds
 
 
-_SINGLE = Workload("single", SMOLLM, 1, {"exact": 1.2, "int8": 1.3}, stream=True)
-_BATCH = Workload("batch", SMOLLM, 16, {"exact": 1.1, "int8": 1.5})
+_SINGLE = Workload("single", SMOLLM, 1, stream=True)
+_BATCH = Workload("batch", SMOLLM, 16)
 WORKLOADS = {
     workload.name: workload
     for workload in (
         _SINGLE,
         _BATCH,
-        Workload("beam", SMOLLM, 1, {"exact": 2.0, "int8": 2.0}, beams=4),
-        Workload("t5", T5, 8, {"exact": 1.3, "int8": 1.2}, beams=4),
-        Workload("whisper", WHISPER, 8, {"exact": 1.3, "int8": 1.2}, beams=5),
+        Workload("beam", SMOLLM, 1, beams=4),
+        Workload("t5", T5, 8, beams=4),
+        Workload("whisper", WHISPER, 8, beams=5),
         replace(_SINGLE, name="single-360m", model=SMOLLM_360M),
         replace(_BATCH, name="batch-360m", model=SMOLLM_360M),
     )

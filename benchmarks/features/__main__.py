@@ -1,9 +1,16 @@
 import argparse
 import importlib
 
+from benchmarks.ratios import Ratio
 from benchmarks.theft import Theft
 
 _PARTS = ("footprint", "drafts", "caches", "accuracy", "host")
+
+
+def _cell(value: float | Ratio) -> str:
+    if isinstance(value, Ratio):
+        return f"{value}, {value.verdict}"
+    return f"{value:,.{0 if abs(value) >= 200 else 2}f}"
 
 
 def main() -> None:
@@ -12,7 +19,7 @@ def main() -> None:
     theft = Theft()
     for part in parser.parse_args().parts:
         for name, value in importlib.import_module(f"benchmarks.features.{part}").measure().items():
-            print(f"| {name} | {value:,.{0 if abs(value) >= 200 else 2}f} |", flush=True)
+            print(f"| {name} | {_cell(value)} |", flush=True)
         theft.warn(part)
 
 

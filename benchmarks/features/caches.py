@@ -1,8 +1,10 @@
 """The prefix cache, and how much the quantized cache holds."""
 
 import itertools
+import statistics
 
 from benchmarks.features.common import MODEL, PROSE, alternate, served, token_ids
+from benchmarks.ratios import Ratio
 from tests.support.engines import start_engine
 
 _PREFIX_TOKENS = 2000
@@ -14,7 +16,7 @@ def _bytes_a_token(cache: str) -> float:
         return float(load.cache_bytes / (load.cache_blocks * load.block_tokens))
 
 
-def measure() -> dict[str, float]:
+def measure() -> dict[str, float | Ratio]:
     with served() as client:
         prefix, numbers = token_ids(client, PROSE)[:_PREFIX_TOKENS], itertools.count(100)
 
@@ -27,8 +29,8 @@ def measure() -> dict[str, float]:
         client.generate(prefix, max_new_tokens=1)
         cold, warm = alternate(lambda: first_token(hit=False), lambda: first_token(hit=True))
     return {
-        "First token after a 2,000-token prefix, not cached (ms)": cold * 1e3,
-        "The same, cached (ms)": warm * 1e3,
-        "Prefix cache (times sooner)": cold / warm,
+        "First token after a 2,000-token prefix, not cached (ms)": statistics.median(cold) * 1e3,
+        "The same, cached (ms)": statistics.median(warm) * 1e3,
+        "Prefix cache (times sooner)": Ratio.of(cold, warm),
         "Tokens in the same bytes, `quantized` (times float32)": _bytes_a_token("static") / _bytes_a_token("quantized"),
     }

@@ -1,12 +1,12 @@
 """What the feature measurements share."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from benchmarks import rounds
 from tandem_client import Client
 from tests.support import services
 
@@ -26,12 +26,11 @@ def token_ids(client: Client, text: str) -> list[int]:
     return list(client.preprocess(text).decoder_only.prompt_token_ids)
 
 
-def alternate(*runs: Callable[[], object]) -> list[float]:
-    """The median seconds of each, over rounds in which they take turns."""
+def alternate(*runs: Callable[[], object]) -> list[list[float]]:
+    """The seconds of each, in every round."""
     seconds: list[list[float]] = [[] for _ in runs]
-    for _ in range(ROUNDS):
-        for times, run in zip(seconds, runs, strict=True):
-            start = time.perf_counter()
-            run()
-            times.append(time.perf_counter() - start)
-    return [statistics.median(times) for times in seconds]
+    for _, (times, run) in rounds.alternate(list(zip(seconds, runs, strict=True)), ROUNDS):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return seconds

@@ -3,6 +3,7 @@
 from typing import Any
 
 from benchmarks.features.common import LARGER_MODEL, MODEL, PARAGRAPHS, alternate, served
+from benchmarks.ratios import Ratio
 from tandem_client import Client
 
 _LOOKUP = {"prompt_lookup_num_tokens": 10}
@@ -12,7 +13,7 @@ def _copying(paragraph: str) -> str:
     return f"Text: {paragraph}\n\nThe same text again, word for word: {' '.join(paragraph.split()[:4])}"
 
 
-def _speedup(client: Client, prompts: list[str], draft: dict[str, Any], **options: Any) -> float:
+def _speedup(client: Client, prompts: list[str], draft: dict[str, Any], **options: Any) -> Ratio:
     outputs = set()
 
     def run(**extra: Any) -> None:
@@ -24,10 +25,10 @@ def _speedup(client: Client, prompts: list[str], draft: dict[str, Any], **option
     plain, drafted = alternate(run, lambda: run(**draft))
     if len(outputs) != 1:
         raise RuntimeError("drafts changed the output")
-    return plain / drafted
+    return Ratio.of(plain, drafted)
 
 
-def measure() -> dict[str, float]:
+def measure() -> dict[str, Ratio]:
     with served() as client:
         figures = {
             "Prompt lookup, copying a paragraph (times plain)": _speedup(client, [_copying(PARAGRAPHS[0])], _LOOKUP),

@@ -14,10 +14,6 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
-
-
 def replace_region(text: str, name: str, content: str) -> str:
     """Text with no such region is returned as it is."""
     opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks.report.markdown import NOT_RUN, figure, table
-from benchmarks.report.standings import median_rate, standing, standings
+from benchmarks.report.standings import rates_of, standing, standings
 from benchmarks.results import Results
 from benchmarks.systems.catalog import PRECISIONS, SYSTEMS
 from benchmarks.workloads import WORKLOADS
@@ -30,29 +30,27 @@ def headline(results: Results) -> str:
         cells = [f"{name} ({WORKLOADS[name].unit})"]
         for precision in PRECISIONS:
             if each := standing(results, WORKLOADS[name], precision):
-                cells += [figure(each.rate), f"{each.ratio:.2f}× {each.peer} ({each.target:g}× {each.verdict})"]
+                cells += [figure(each.rate), each.phrase]
             else:
-                own = median_rate(results, name, f"tandem-{precision}")
-                cells += [figure(own) if own else NOT_RUN, "no comparison"]
+                own = rates_of(results, name, f"tandem-{precision}")
+                cells += [figure(statistics.median(own)) if own else NOT_RUN, "no comparison"]
         rows.append(cells)
-    heading = ["Workload", *(cell for name in PRECISIONS for cell in (f"`{name}`", "Against the best peer (target)"))]
+    heading = ["Workload", *(cell for name in PRECISIONS for cell in (f"`{name}`", "Against the best peer (spread)"))]
     return f"{table(heading, rows)}\n\n{conditions(compared)}"
 
 
-def targets(results: Results) -> str:
+def ratios(results: Results) -> str:
     rows = (
         [
             each.workload.name,
             f"`{each.precision}`",
             figure(each.rate),
             f"{figure(each.peer_rate)} ({each.peer})",
-            f"{each.ratio:.2f}×",
-            f"{each.target:g}×",
-            each.verdict,
+            f"{each.ratio}{each.remarks}",
         ]
         for each in standings(results)
     )
-    heading = ["Workload", "Precision", "Tandem", "Best peer", "Ratio", "Target", "Result"]
+    heading = ["Workload", "Precision", "Tandem", "Best peer", "Ratio (spread)"]
     return f"{conditions(results)}\n\n{table(heading, rows)}"
 
 

@@ -3,6 +3,7 @@
 import statistics
 from dataclasses import dataclass
 
+from benchmarks.ratios import FASTER, Ratio
 from benchmarks.results import Results
 from benchmarks.systems.catalog import PRECISIONS, SYSTEMS, TANDEM
 from benchmarks.workloads import WORKLOADS, Workload
@@ -15,29 +16,24 @@ class Standing:
     rate: float
     peer: str
     peer_rate: float
+    ratio: Ratio
     # False if a peer that could have been faster was missing, failed or left out.
     complete: bool
 
     @property
-    def ratio(self) -> float:
-        return self.rate / self.peer_rate
+    def remarks(self) -> str:
+        """What keeps the ratio from being a plain win, to follow it."""
+        verdict = "" if self.ratio.verdict == FASTER else f", {self.ratio.verdict}"
+        return verdict + ("" if self.complete else ", a peer is absent")
 
     @property
-    def target(self) -> float:
-        return self.workload.targets[self.precision]
-
-    @property
-    def verdict(self) -> str:
-        if self.ratio < 1:
-            return "**missed, and slower**"
-        if self.ratio < self.target:
-            return "**missed**"
-        return "met" if self.complete else "unproven: a peer is absent"
+    def phrase(self) -> str:
+        return f"{self.ratio} {self.peer}{self.remarks}"
 
 
-def median_rate(results: Results, workload: str, system: str) -> float | None:
-    rates = results.get(workload, {}).get("figures", {}).get(system, {}).get("rates")
-    return statistics.median(rates) if rates else None
+def rates_of(results: Results, workload: str, system: str) -> list[float]:
+    """One a round, or none if the system did not run."""
+    return results.get(workload, {}).get("figures", {}).get(system, {}).get("rates", [])
 
 
 def standing(results: Results, workload: Workload, precision: str) -> Standing | None:
@@ -46,12 +42,20 @@ def standing(results: Results, workload: Workload, precision: str) -> Standing |
         for system in SYSTEMS.values()
         if system.precision == precision and system.product != TANDEM and not system.absence(workload)
     ]
-    rates = {peer.product: rate for peer in peers if (rate := median_rate(results, workload.name, peer.name))}
-    own = median_rate(results, workload.name, f"tandem-{precision}")
-    if not own or not rates:
+    measured = {peer.product: rates for peer in peers if (rates := rates_of(results, workload.name, peer.name))}
+    own = rates_of(results, workload.name, f"tandem-{precision}")
+    if not own or not measured:
         return None
-    best = max(rates, key=rates.__getitem__)
-    return Standing(workload, precision, own, best, rates[best], len(rates) == len(peers))
+    best = max(measured, key=lambda peer: statistics.median(measured[peer]))
+    return Standing(
+        workload,
+        precision,
+        rate=statistics.median(own),
+        peer=best,
+        peer_rate=statistics.median(measured[best]),
+        ratio=Ratio.of(own, measured[best]),
+        complete=len(measured) == len(peers),
+    )
 
 
 def standings(results: Results) -> list[Standing]:

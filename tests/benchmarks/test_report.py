@@ -15,11 +15,12 @@ README = "Before\n<!-- headline -->\nstale\n<!-- /headline -->\nAfter\n"
 
 
 def record(figures: dict[str, Any]) -> dict[str, Any]:
-    return {"processor": "2 cores of Abacus", "rounds": 3, "figures": figures}
+    return {"processor": "2 cores of Abacus", "rounds": 5, "figures": figures}
 
 
 def timed(*rates: float) -> dict[str, Any]:
-    return {"about": "1.0", "rates": list(rates)}
+    """Five rounds; a lone rate stands for all of them."""
+    return {"about": "1.0", "rates": list(rates) * (5 // len(rates))}
 
 
 def case(requests: int, operations: float, seconds: float) -> dict[str, float]:
@@ -30,7 +31,7 @@ def case(requests: int, operations: float, seconds: float) -> dict[str, float]:
 RESULTS = {
     "single": record(
         {
-            "tandem-exact": timed(10, 130, 140),
+            "tandem-exact": timed(90, 130, 140, 130, 130),
             "transformers": timed(20),
             "llama.cpp-f16": timed(100),
             "openvino-f16": timed(50),
@@ -45,14 +46,15 @@ RESULTS = {
             "transformers": timed(10),
             "llama.cpp-f16": {"absent": "has none"},
             "openvino-f16": {"absent": "missing"},
-            "tandem-int8": timed(60),
+            "tandem-int8": timed(60, 64, 56, 60, 60),
+            "openvino-q8_0": timed(30),
             "ctranslate2-int8": timed(40),
         }
     ),
     "machine": record(
         {"peaks": {"bytes": 52e9, "float32": 1e11, "int8": 4e11}, "work_a_token": {"single": {"weights": 1e8}}}
     ),
-    "hops": record({"single, exact": {"engine": [100], "both hops": [90]}}),
+    "hops": record({"single, exact": {"engine": [100, 200, 100, 100, 100], "both hops": [90, 160, 90, 95, 90]}}),
     "scaling": record({"requests": [case(16, 1, 2), case(160, 10, 22)]}),
     "stall": record(
         {"usual_gap": 0.02, "longest_gap": 2, "prefill": 2, "tokens_meanwhile": 1, "step_tokens": 256, "chunks": 4}
@@ -74,18 +76,18 @@ def root(tmp_path: Path) -> Path:
 @pytest.mark.parametrize(
     "row",
     [
-        "| single | `exact` | 130 | 100 (llama.cpp) | 1.30× | 1.2× | met |",
-        "| single | `int8` | 150 | 200 (llama.cpp) | 0.75× | 1.3× | **missed, and slower** |",
-        "| beam | `int8` | 60.0 | 40.0 (CTranslate2) | 1.50× | 2× | **missed** |",
-        "| beam | `exact` | 60.0 | 10.0 (transformers) | 6.00× | 2× | unproven: a peer is absent |",
+        "| single | `exact` | 130 | 100 (llama.cpp) | 1.30× (0.90–1.40), level |",
+        "| single | `int8` | 150 | 200 (llama.cpp) | 0.75× (0.75–0.75), slower, a peer is absent |",
+        "| beam | `int8` | 60.0 | 40.0 (CTranslate2) | 1.50× (1.40–1.60) |",
+        "| beam | `exact` | 60.0 | 10.0 (transformers) | 6.00× (6.00–6.00), a peer is absent |",
         "| llama.cpp, f16 | 100 ±0% | has none |",
         "| OpenVINO GenAI, f16 | 50.0 ±0% | missing |",
-        "| single | `exact` | Memory | 26.0 GB/s | 50% | 75%, **missed** |",
-        "| single, exact | 100 | 90.0 | 10.0% | Under 5%, **missed** |",
-        "| 10.0× | 11.0× | 1.0× | **missed** |",
-        "| 1 | One for each of 4 chunks of 256, **missed** |",
-        "| 90.0 | 100 | 90% | 85%, met |",
-        "Measured on 2 cores of Abacus, in 3 rounds.",
+        "| single | `exact` | Memory | 26.0 GB/s | 50% (35%–54%) |",
+        "| single, exact | 100 | 90.0 | 0.90× (0.80–0.95), slower |",
+        "| 10.0× | 11.0× | 1.0× |\n",
+        "| 4 of 256 tokens | 1 |\n",
+        "| 90.0 | 100 | 90% |\n",
+        "Measured on 2 cores of Abacus, in 5 rounds.",
     ],
 )
 def test_the_page_shows_wins_losses_and_absences(root: Path, row: str) -> None:
@@ -102,7 +104,7 @@ def test_only_the_marked_regions_change(root: Path) -> None:
     assert UNMEASURED not in page.read_text()
     readme = (root / "README.md").read_text()
     assert readme.startswith("Before\n<!-- headline -->\n|") and readme.endswith("<!-- /headline -->\nAfter\n")
-    assert "stale" not in readme and "0.75× llama.cpp" in readme and "Abacus" in readme
+    assert "stale" not in readme and "1.30× (0.90–1.40) llama.cpp, level" in readme and "Abacus" in readme
     write_report({}, root)
     assert page.read_text() == blank
 
@@ -116,7 +118,7 @@ def test_a_readme_without_markers_is_left_alone(root: Path) -> None:
 def test_the_plot_labels_each_ratio(root: Path) -> None:
     write_report(RESULTS, root)
     labels = set(ElementTree.parse(root / "docs" / "performance.svg").getroot().itertext())
-    assert {"1.30× llama.cpp", "0.75× llama.cpp (a peer is absent)", "2 cores of Abacus"} <= labels
+    assert {"1.30× (0.90–1.40) llama.cpp, level", "1.50× (1.40–1.60) CTranslate2", "2 cores of Abacus"} <= labels
 
 
 def test_saving_replaces_one_workload_and_keeps_the_others(tmp_path: Path) -> None:
