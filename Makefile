@@ -24,8 +24,8 @@ lint: $(READY)
 stubs:  ## Regenerate the stubs of every language, and docs/api.md
 	scripts/generate_stubs.sh
 
-bench: $(READY)
-	$(BIN)/python -m benchmarks
+bench: $(READY)  ## Takes flags: make bench FLAGS=--baseline-only
+	$(BIN)/python -m benchmarks $(FLAGS)
 
 $(READY): pyproject.toml constraints-dev.txt
 	$(PYTHON) -m venv .venv

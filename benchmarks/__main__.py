@@ -1,4 +1,4 @@
-"""Measures Tandem and its peers, and rewrites the figures in docs/performance.md and README.md."""
+"""Measures Tandem, its peers and an earlier Tandem, and rewrites the figures in docs/performance.md and README.md."""
 
 import argparse
 import shutil
@@ -7,14 +7,14 @@ import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from benchmarks import results
+from benchmarks import baseline, results
 from benchmarks.checks import WrongOutcomeError
 from benchmarks.comparison import FAILED, compare
 from benchmarks.peers.setup import MissingError
 from benchmarks.report.pages import UNMEASURED, tables, write_report
 from benchmarks.rounds import progress
 from benchmarks.studies import hops, machine, mixed, scaling, stall
-from benchmarks.systems.catalog import SYSTEMS, System
+from benchmarks.systems.catalog import SYSTEMS, TANDEM, System
 from benchmarks.systems.process import REPOSITORY, SystemFailedError
 from benchmarks.theft import Theft
 from benchmarks.workloads import WORKLOADS, Workload
@@ -38,7 +38,11 @@ def parse_flags() -> argparse.Namespace:
         parser.add_argument(flag, type=names_from(known), default=known, help=f"default: {','.join(known)}")
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds after the warm-up; default: 5")
     parser.add_argument("--results", type=Path, default=REPOSITORY / "benchmarks" / "results.json", help="a JSON file")
+    earlier = parser.add_mutually_exclusive_group()
+    earlier.add_argument("--baseline", metavar="REV", help="a git revision to run too; default: the latest release")
+    earlier.add_argument("--no-baseline", action="store_true", help="run no earlier Tandem")
     only = parser.add_mutually_exclusive_group()
+    only.add_argument("--baseline-only", action="store_true", help="run no peer and no study, and leave the docs")
     only.add_argument("--no-report", action="store_true", help="leave the docs as they are")
     only.add_argument("--report-only", action="store_true", help="rewrite the docs from the results file")
     only.add_argument("--setup-only", action="store_true", help="install the peers and convert the models")
@@ -47,6 +51,16 @@ def parse_flags() -> argparse.Namespace:
         parser.error("--rounds must be at least 1")
     if "whisper" in flags.workloads and not (flags.report_only or flags.setup_only or shutil.which("espeak-ng")):
         parser.error("whisper needs espeak-ng: install it, or leave whisper out of --workloads")
+    if flags.baseline_only:
+        flags.workloads = [name for name in flags.workloads if name in WORKLOADS]
+        flags.systems = [name for name in flags.systems if SYSTEMS[name].product == TANDEM]
+    flags.commit = None if flags.no_baseline else baseline.find_commit(flags.baseline or baseline.LATEST_RELEASE)
+    if flags.baseline and not flags.commit:
+        parser.error(f"--baseline: this clone has no revision {flags.baseline!r}")
+    if flags.baseline_only and not (flags.commit and flags.workloads and flags.systems):
+        parser.error("--baseline-only needs a --baseline, a workload in --workloads and Tandem in --systems")
+    if not (flags.commit or flags.no_baseline or flags.report_only):
+        progress("This clone lacks the latest release, so there is no baseline; name one with --baseline")
     return flags
 
 
@@ -64,13 +78,29 @@ def set_up(workloads: list[Workload], systems: list[System]) -> bool:
     return complete
 
 
-def measure(workloads: list[Workload], systems: list[System], studies: list[str], rounds: int, path: Path) -> bool:
-    """Saves each record as it is made, and says whether nothing failed."""
-    sound, theft = True, Theft()
-    for name, entries in compare(workloads, systems, rounds):
-        results.save(path, name, rounds, entries)
+def measure_workloads(workloads: list[Workload], systems: list[System], flags: argparse.Namespace) -> bool:
+    """Saves each record as it is made, and says whether nothing failed or was slower than the baseline."""
+    sound, theft, against_baseline = True, Theft(), {}
+    for name, entries in compare(workloads, systems, flags.rounds):
+        if not flags.baseline_only:
+            current = {system: entry for system, entry in entries.items() if system in SYSTEMS}
+            results.save(flags.results, name, flags.rounds, current)
+        if rows := baseline.rows(entries, flags.commit):
+            against_baseline[name] = rows
+            results.save(flags.results, baseline.record_name(name), flags.rounds, rows)
         theft.warn(name)
         sound &= all(entry.get("absent") != FAILED for entry in entries.values())
+    for name, first in against_baseline.items():
+        if (rows := baseline.confirm(WORKLOADS[name], first, flags.rounds)) != first:
+            results.save(flags.results, baseline.record_name(name), flags.rounds, rows)
+            theft.warn(name)
+        sound &= baseline.holds(rows)
+    return sound
+
+
+def measure_studies(studies: list[str], rounds: int, path: Path) -> bool:
+    """Saves each record as it is made, and says whether nothing failed."""
+    sound, theft = True, Theft()
     for name in studies:
         progress(f"Measuring {name}")
         try:
@@ -88,17 +118,22 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     workloads = [WORKLOADS[name] for name in flags.workloads if name in WORKLOADS]
     systems, sound = [SYSTEMS[name] for name in flags.systems], True
+    if flags.commit:
+        systems = baseline.with_baseline(systems, flags.commit)
     if not flags.report_only:
         # All of it first, so that no build runs between two timings.
         complete = set_up(workloads, systems)
         if flags.setup_only:
             return int(not complete)
-        studies = [name for name in flags.workloads if name in STUDIES]
-        sound = measure(workloads, systems, studies, flags.rounds, flags.results)
+        sound = measure_workloads(workloads, systems, flags)
+        sound &= measure_studies([name for name in flags.workloads if name in STUDIES], flags.rounds, flags.results)
     saved = results.load(flags.results)
-    selected = {name: record for name, record in saved.items() if name in flags.workloads}
-    print(*(text for text in tables(selected).values() if text != UNMEASURED), sep="\n\n")
-    if not flags.no_report:
+    if not flags.baseline_only:
+        selected = {name: record for name, record in saved.items() if name in flags.workloads}
+        print(*(text for text in tables(selected).values() if text != UNMEASURED), sep="\n\n", end="\n\n")
+    if any(system.commit for system in systems):
+        print(baseline.summary(saved, workloads))
+    if not (flags.no_report or flags.baseline_only):
         write_report(saved, REPOSITORY)
     return int(not sound)
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tarfile
+import tempfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -46,6 +47,29 @@ def ctranslate2(model: str, weights: str) -> Launch:
 
 def transformers(model: str, weights: str) -> Launch:
     return Launch(sys.executable, "run_transformers", model, weights)
+
+
+def tandem(model: str, precision: str, commit: str | None) -> Launch:
+    """The source of a commit, or else of the working tree, with this environment's packages."""
+    source = HOME / "tandem" / commit if commit else REPOSITORY
+    if commit:
+        _once(f"source of Tandem {commit}", _export, commit, source)
+    environment = {
+        "BENCHMARK_SOURCE": str(source),
+        # Ahead of any installed Tandem. The last entry is for the benchmark's own code.
+        "PYTHONPATH": os.pathsep.join(map(str, [source, source / "clients" / "python", REPOSITORY])),
+        # Or `python -m` would put the working tree first.
+        "PYTHONSAFEPATH": "1",
+    }
+    return Launch(sys.executable, "run_tandem", model, precision, environment)
+
+
+def _export(commit: str, folder: Path) -> None:
+    """Leaves out the commit's benchmarks, which would hide these."""
+    with tempfile.NamedTemporaryFile(suffix=".tar") as packed:
+        _run("git", "archive", "--output", packed.name, commit, "--", ":!benchmarks")
+        with tarfile.open(packed.name) as archive:
+            archive.extractall(folder, filter="data")
 
 
 def _gguf(model: str, weights: str) -> str:

@@ -1,4 +1,4 @@
-"""Loads one peer, prints its version, then answers each line of JSON, a job, with the job's outcome."""
+"""Loads one system, prints its version, then answers each line of JSON, a job, with the job's outcome."""
 
 import json
 import os

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from benchmarks.jobs import Runner
 from benchmarks.peers import setup
-from benchmarks.systems.peer import start_peer
-from benchmarks.systems.tandem import start_tandem
+from benchmarks.systems.peer import Launch, start_peer
 from benchmarks.workloads import T5, WHISPER, Workload
 
 TANDEM, TRANSFORMERS = "Tandem", "transformers"
@@ -29,6 +28,8 @@ class System:
     weights: str
     # The precision of Tandem that it is compared with.
     precision: str
+    # For Tandem: the commit to run in place of the working tree.
+    commit: str | None = None
 
     @property
     def label(self) -> str:
@@ -40,14 +41,13 @@ class System:
         # It does have a pipeline for Whisper, but that takes a model exported by Optimum.
         return NOT_MEASURED if (self.product, workload.model) == (OPENVINO, WHISPER) else None
 
-    def set_up(self, model: str) -> None:
-        if self.product != TANDEM:
-            _SET_UP[self.product](model, self.weights)
+    def set_up(self, model: str) -> Launch:
+        if self.product == TANDEM:
+            return setup.tandem(model, self.precision, self.commit)
+        return _SET_UP[self.product](model, self.weights)
 
     def start(self, model: str) -> AbstractContextManager[Runner]:
-        if self.product == TANDEM:
-            return start_tandem(model, self.precision)
-        return start_peer(_SET_UP[self.product](model, self.weights))
+        return start_peer(self.set_up(model))
 
 
 SYSTEMS = {

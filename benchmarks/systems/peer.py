@@ -1,4 +1,4 @@
-"""A peer, in a worker process that times it from inside: unlike Tandem, it pays for no transport."""
+"""A system in a worker process, which times it from inside. So a peer, unlike Tandem, pays for no transport."""
 
 import json
 from collections.abc import Iterator
