@@ -39,7 +39,7 @@ def run(
         server = runner.run(_take_ports(listen, settings))
         http = None if settings.http_port is None else HttpServer(server, settings.http_port)
         metrics = FrontMetrics() if server.metrics_address else None
-        engines = Engines(settings, metrics, server.set_serving)
+        engines = Engines(settings, server.set_serving)
         own_engine = start_engine() if start_engine else None
 
         _stay_light()
@@ -53,7 +53,7 @@ def run(
         servicer = GenerationServicer(pipeline, settings.max_batch_size, settings.batch_concurrency)
         add_GenerationServiceServicer_to_server(servicer, server.grpc)
         if metrics:
-            publish(lambda: metrics.read(server, engines))
+            publish(lambda: metrics.read(server, engines.in_use()))
         # What exists now lives as long as the process, and a full collection of it would stall every stream.
         gc.freeze()
 

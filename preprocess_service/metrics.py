@@ -1,19 +1,15 @@
 """The preprocessor's Prometheus metrics."""
 
+import time
 import urllib.request
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 
-from preprocess_service.engines.mailbox import Mailbox
 from tandem.serving.server import Server
 from tandem.telemetry.metrics import Histogram, results_family
-from tandem.v1.engine_pb2 import Update
-
-if TYPE_CHECKING:
-    from preprocess_service.engines.fleet import Engines
+from tandem.v1.outputs_pb2 import GenerateResponse
 
 _RELAY_SECONDS = 5.0
 
@@ -26,22 +22,7 @@ class FrontMetrics:
         self.total = Histogram("tandem_request_seconds", "From arrival to the end, for a request that succeeded")
         self.prompt_tokens = self.generated_tokens = self.moves = 0
 
-    def time_tokens(self, updates: Iterable[Update], mailboxes: Mapping[int, Mailbox], now: float) -> None:
-        """A mailbox that has had no tokens holds its request's arrival, negated; or 0, if it is not to be timed."""
-        observe = self.inter_token.observe
-        for update in updates:
-            mailbox = mailboxes.get(update.handle)
-            if mailbox is None:
-                continue
-            if mailbox.heard_at > 0:
-                observe(now - mailbox.heard_at)
-            elif not update.response.outputs:
-                continue
-            elif mailbox.heard_at:
-                self.first_token.observe(now + mailbox.heard_at)
-            mailbox.heard_at = now
-
-    def read(self, server: Server, engines: "Engines") -> Iterator[Metric]:
+    def read(self, server: Server, engines_in_use: Mapping[str, bool]) -> Iterator[Metric]:
         yield from (each.family() for each in (self.first_token, self.inter_token, self.preprocess, self.total))
         yield results_family("tandem_requests", server.observer.results)
         yield GaugeMetricFamily("tandem_requests_in_progress", "Requests admitted", server.admission.requests)
@@ -49,9 +30,28 @@ class FrontMetrics:
         yield CounterMetricFamily("tandem_generated_tokens", "Of requests that succeeded", self.generated_tokens)
         yield CounterMetricFamily("tandem_moved_requests", "Requests moved from an engine that was lost", self.moves)
         up = GaugeMetricFamily("tandem_link_up", "Whether an engine takes requests", labels=["engine"])
-        for link in list(engines.links.values()):
-            up.add_metric([link.address], link.problem is None)
+        for address, is_in_use in engines_in_use.items():
+            up.add_metric([address], is_in_use)
         yield up
+
+
+class TokenTimer:
+    """Times one request's tokens as they come from its engine, however slowly its caller reads them."""
+
+    def __init__(self, metrics: FrontMetrics, arrived_at: float) -> None:
+        self._metrics, self._since = metrics, arrived_at
+        self._has_tokens = False
+
+    def note(self, response: GenerateResponse) -> None:
+        now = time.perf_counter()
+        if self._has_tokens:
+            self._metrics.inter_token.observe(now - self._since)
+        elif response.outputs:
+            self._metrics.first_token.observe(now - self._since)
+            self._has_tokens = True
+        else:
+            return
+        self._since = now
 
 
 def relay_engine_metrics(address: str) -> Iterator[Metric]:

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import TypeVar
 
 import grpc
@@ -14,7 +14,7 @@ import grpc
 from preprocess_service.answers.text import StreamDecoder, detokenize
 from preprocess_service.answers.tool_calls import CallParser
 from preprocess_service.engines.fleet import Engines
-from preprocess_service.engines.relay import Relay
+from preprocess_service.engines.relay import Relay, RelayLimits
 from preprocess_service.metrics import FrontMetrics
 from preprocess_service.prompts.checks import check_range
 from preprocess_service.prompts.preprocessor import Preprocessor
@@ -53,6 +53,7 @@ class Pipeline:
         self.server = server
         self._settings, self._engines, self._metrics = settings, engines, metrics
         self._model = checkpoint.name
+        self._relay_limits = RelayLimits(settings.max_moves, server.listen.max_unread_megabytes * 2**20)
         self._preprocessor = Preprocessor(checkpoint, tokenizer, self.vocabulary, settings)
         # Two pools, so that an ordinary prompt never queues behind a video or a book.
         self._light = ThreadPoolExecutor(2, "light")
@@ -106,16 +107,14 @@ class Pipeline:
         """
         request_id = request.request_id or uuid.uuid4().hex
         observation = Observation(self.server.observer, "tandem.generate", request_id, caller)
-        outcome, usage, relay = grpc.StatusCode.CANCELLED, None, None
+        outcome = grpc.StatusCode.CANCELLED
+        usage = relay = None
         try:
-            with self.server.admission.place(0 if admitted else request.ByteSize(), 0 if admitted else 1):
+            with nullcontext() if admitted else self.server.admission.place(request.ByteSize()):
                 calls = await self._choose_tools(request) if uses_tools(request) else None
-                relay = self._submit(await self._for_engine(request, request_id, caller), observation, streaming)
-                preprocess_seconds = time.perf_counter() - observation.started
-                if self._metrics:
-                    self._metrics.preprocess.observe(preprocess_seconds)
-                if observation.span:
-                    observation.span.add_phase("preprocess", preprocess_seconds)
+                engine_request = await self._for_engine(request, request_id, caller)
+                relay = self._submit(engine_request, observation, streaming)
+                preprocess_seconds = self._note_preprocessed(observation)
                 decoder, last = StreamDecoder(), False
                 while not last:
                     response, last = await relay.take()
@@ -144,15 +143,15 @@ class Pipeline:
     def _submit(self, request: EngineRequest, observation: Observation, streaming: bool) -> Relay:
         if observation.span:
             request.traceparent = observation.span.traceparent
-        return Relay(
-            request,
-            self._engines,
-            observation,
-            self._metrics,
-            streaming=streaming,
-            max_moves=self._settings.max_moves,
-            max_unread_bytes=self.server.listen.max_unread_megabytes * 2**20,
-        )
+        return Relay(request, self._engines, self._relay_limits, observation, self._metrics, streaming=streaming)
+
+    def _note_preprocessed(self, observation: Observation) -> float:
+        seconds = time.perf_counter() - observation.started
+        if self._metrics:
+            self._metrics.preprocess.observe(seconds)
+        if observation.span:
+            observation.span.add_phase("preprocess", seconds)
+        return seconds
 
     def _record(
         self, observation: Observation, outcome: grpc.StatusCode, usage: Usage | None, relay: Relay | None

@@ -1,13 +1,13 @@
 """Writes the engine's reports and its description as messages."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from engine_service.cache.pool import BLOCK_TOKENS
 from engine_service.intake.config import write_config
 from engine_service.loop.engine import Engine
 from engine_service.loop.task import Report, Summary
-from engine_service.output.stream import Delta, Logprobs
+from engine_service.output.stream import Logprobs
+from tandem.chunks import ChunkMerger
 from tandem.v1 import generation_pb2, inputs_pb2
 from tandem.v1 import outputs_pb2 as pb
 
@@ -15,8 +15,26 @@ _ENTRY_BYTES = 20
 
 
 def add_reports(response: pb.GenerateResponse, reports: list[Report], pieces: list[bytes]) -> None:
-    """Joins them by output, so that a slow reader gets several steps in one message."""
-    for delta in reports[0].deltas if len(reports) == 1 else _joined(reports):
+    """Merges them, so that a slow reader gets several steps in one message."""
+    _write_report(response, reports[0], pieces)
+    if len(reports) > 1:
+        merger = ChunkMerger(response)
+        for report in reports[1:]:
+            chunk = pb.GenerateResponse()
+            _write_report(chunk, report, pieces)
+            merger.add(chunk)
+        merger.finish()
+
+
+def estimate_bytes(report: Report) -> int:
+    """About what the report takes in a message."""
+    lists = [report.prompt_logprobs, *(delta.logprobs for delta in report.deltas)]
+    entries = sum(len(each) * (1 + len(each[0].top)) for each in lists if each)
+    return _ENTRY_BYTES * (entries + sum(len(delta.tokens) for delta in report.deltas))
+
+
+def _write_report(response: pb.GenerateResponse, report: Report, pieces: list[bytes]) -> None:
+    for delta in report.deltas:
         output = response.outputs.add(index=delta.index, token_ids=delta.tokens, text_bytes=delta.text)
         if delta.logprobs:
             _add_logprobs(output.logprobs, delta.logprobs, pieces)
@@ -28,33 +46,10 @@ def add_reports(response: pb.GenerateResponse, reports: list[Report], pieces: li
             output.language = delta.language
         for segment in delta.segments:
             output.segments.add(**segment._asdict())
-    for report in reports:
-        if report.prompt_logprobs:
-            _add_logprobs(response.prompt_logprobs, report.prompt_logprobs, pieces)
-    if reports[-1].summary is not None:
-        _add_summary(response, reports[-1].summary)
-
-
-def estimate_bytes(report: Report) -> int:
-    """About what the report takes in a message."""
-    lists = [report.prompt_logprobs, *(delta.logprobs for delta in report.deltas)]
-    entries = sum(len(each) * (1 + len(each[0].top)) for each in lists if each)
-    return _ENTRY_BYTES * (entries + sum(len(delta.tokens) for delta in report.deltas))
-
-
-def _joined(reports: list[Report]) -> Iterable[Delta]:
-    whole: dict[int, Delta] = {}
-    for delta in (delta for report in reports for delta in report.deltas):
-        known = whole.setdefault(delta.index, delta)
-        if known is not delta:
-            known.tokens += delta.tokens
-            known.text += delta.text
-            known.logprobs += delta.logprobs
-            known.segments += delta.segments
-            known.language = delta.language or known.language
-            if delta.finish_reason is not None:
-                known.finish_reason, known.score = delta.finish_reason, delta.score
-    return whole.values()
+    if report.prompt_logprobs:
+        _add_logprobs(response.prompt_logprobs, report.prompt_logprobs, pieces)
+    if report.summary is not None:
+        _add_summary(response, report.summary)
 
 
 def _add_logprobs(target: Any, entries: list[Logprobs], pieces: list[bytes]) -> None:

@@ -10,7 +10,7 @@ from engine_service.loop.task import Report
 from engine_service.resources import Resources
 from engine_service.server.metrics import EngineMetrics
 from engine_service.server.responses import describe
-from engine_service.server.session import Session
+from engine_service.server.session import Session, Shared, Submission
 from tandem.errors import FieldError, RequestError
 from tandem.serving.server import Context, Server, failures_as_statuses
 from tandem.transport import DRAINING_TRAILER, MAX_MESSAGE_TRAILER
@@ -25,11 +25,16 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
         loop = asyncio.get_running_loop()
         self.server = server
         self.engine = Engine(resources, lambda reports: loop.call_soon_threadsafe(self._dispatch, reports))
-        self.intake, self.pieces = Intake(resources), resources.host.vocabulary.pieces
-        self.threads = ThreadPoolExecutor(_INTAKE_THREADS, "intake")
-        self.metrics = EngineMetrics(self.engine, server) if server.metrics_address else None
-        # The requests that have been given to the engine's loop and have not ended, and its deliveries so far.
-        self.started = self.deliveries = 0
+        self.shared = Shared(
+            server,
+            self.engine,
+            Intake(resources),
+            intake_threads=ThreadPoolExecutor(_INTAKE_THREADS, "intake"),
+            metrics=EngineMetrics(self.engine, server) if server.metrics_address else None,
+            pieces=resources.host.vocabulary.pieces,
+        )
+        # How often the engine's loop has sent reports.
+        self.deliveries = 0
         self._connected: set[Session] = set()
         self._is_closing = False
 
@@ -40,7 +45,7 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
             session.changed.set()
 
     async def Generate(self, request: pb.EngineRequest, context: Context) -> None:
-        session = Session(self, self.server.caller(context))
+        session = Session(self.shared, self.server.caller(context))
         try:
             async with failures_as_statuses(context):
                 session.submit(0, request)
@@ -54,7 +59,7 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
             session.close()
 
     async def Connect(self, requests: AsyncIterator[pb.ConnectRequest], context: Context) -> None:
-        session = Session(self, self.server.caller(context))
+        session = Session(self.shared, self.server.caller(context))
         reader = asyncio.create_task(_read(requests, session))
         reader.add_done_callback(lambda _: session.changed.set())
         self._connected.add(session)
@@ -63,7 +68,9 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
                 await context.send_initial_metadata(())
                 # A caller that has finished writing still gets its answers.
                 while not (reader.done() and (reader.exception() or session.is_drained)):
-                    message, is_final = await session.take(), self._is_closing
+                    message = await session.take()
+                    # Read before the write, during which more may come that must still be sent.
+                    is_final = self._is_closing
                     if message.updates:
                         await context.write(message)
                     if is_final and session.is_drained:
@@ -80,21 +87,24 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
         self, request: generation_pb2.GetModelInfoRequest, context: Context
     ) -> generation_pb2.GetModelInfoResponse:
         trailers = [(MAX_MESSAGE_TRAILER, str(self.server.listen.max_message_megabytes * 2**20))]
-        context.set_trailing_metadata(trailers + [(DRAINING_TRAILER, "true")] * self.server.admission.is_draining)
+        if self.server.admission.is_draining:
+            trailers.append((DRAINING_TRAILER, "true"))
+        context.set_trailing_metadata(trailers)
         return describe(self.engine)
 
     def _dispatch(self, reports: list[Report]) -> None:
         self.deliveries += 1
-        if self.metrics:
-            self.metrics.note_step()
+        if self.shared.metrics:
+            self.shared.metrics.note_step()
         for report in reports:
-            report.ticket.session.report(report)
+            submission: Submission = report.ticket
+            submission.session.report(report)
 
 
 async def _read(requests: AsyncIterator[pb.ConnectRequest], session: Session) -> None:
     async for request in requests:
         if request.HasField("submit"):
-            if request.handle in session.tickets:
+            if request.handle in session.running:
                 # No update could say which of the two requests it was about.
                 raise FieldError("handle", f"got {request.handle}, which names a request that is still running")
             session.submit(request.handle, request.submit)

@@ -1,122 +1,141 @@
 """The requests of one call to the engine. What its reader has yet to take is kept here, so the batch never waits."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import grpc
 
 from engine_service.intake.intake import Intake
-from engine_service.loop.task import Report, Task
+from engine_service.loop.engine import Engine
+from engine_service.loop.task import Report, Summary, Task
+from engine_service.server.metrics import EngineMetrics
 from engine_service.server.responses import add_reports, estimate_bytes
 from tandem.errors import RequestError, overloaded
 from tandem.security.keys import Caller, scope_inputs
+from tandem.serving.server import Server
 from tandem.telemetry.observing import Observation
 from tandem.v1 import engine_pb2 as pb
-
-if TYPE_CHECKING:
-    from engine_service.server.service import EngineService
 
 # A caller that submits without reading is itself no longer read, once this many answers wait for it.
 _MAX_UNSENT_ANSWERS = 16384
 
 
+@dataclass
+class Shared:
+    """What all the sessions of an engine have in common."""
+
+    server: Server
+    engine: Engine
+    intake: Intake
+    intake_threads: ThreadPoolExecutor
+    metrics: EngineMetrics | None
+    # The bytes of each token.
+    pieces: list[bytes]
+    # How many requests have been given to the engine's loop, and have not ended.
+    open_tasks: int = 0
+
+
 @dataclass(eq=False, slots=True)
-class Ticket:
+class Submission:
+    """The server's record of one request. The engine's loop never looks inside, and returns it with each report."""
+
     session: "Session"
     handle: int
     request_id: str
     truncated_tokens: int
     observation: Observation
-    # What it takes of the service's admission; None if it holds no place.
-    size: int | None = None
-    task: Task | None = None
+    # What it takes of the server's admission; None if it holds no place.
+    admitted_bytes: int | None = None
+    # At most one of these is set: intake is at work on another thread, or the engine's loop has the request.
     preparing: asyncio.Task[None] | None = None
+    task: Task | None = None
     unsent: list[Report] = field(default_factory=list)
     unsent_bytes: int = 0
 
 
 class Session:
-    def __init__(self, service: "EngineService", caller: Caller) -> None:
-        self.tickets: dict[int, Ticket] = {}
+    def __init__(self, shared: Shared, caller: Caller) -> None:
+        # The requests that have not ended, by handle.
+        self.running: dict[int, Submission] = {}
         self.changed = asyncio.Event()
-        self._service, self._caller = service, caller
-        self._max_unsent_bytes = service.server.listen.max_unread_megabytes * 2**20
-        self._unsent: list[Ticket] = []
+        self._shared, self._caller = shared, caller
+        self._max_unsent_bytes = shared.server.listen.max_unread_megabytes * 2**20
+        self._unsent: list[Submission] = []
         self._taken = asyncio.Event()
 
     @property
     def is_drained(self) -> bool:
-        return not self.tickets and not self._unsent
+        return not self.running and not self._unsent
 
     def submit(self, handle: int, message: pb.EngineRequest) -> None:
-        service, caller = self._service, self._caller
+        shared, caller = self._shared, self._caller
         if message.traceparent:
             caller = caller._replace(traceparent=message.traceparent)
-        observation = Observation(service.server.observer, "tandem.engine", message.request_id, caller)
-        ticket = Ticket(self, handle, message.request_id, message.inputs.truncated_tokens, observation)
-        self.tickets[handle] = ticket
+        observation = Observation(shared.server.observer, "tandem.engine", message.request_id, caller)
+        submission = Submission(self, handle, message.request_id, message.inputs.truncated_tokens, observation)
+        self.running[handle] = submission
         try:
             size = message.ByteSize()
-            service.server.admission.enter(size)
-            ticket.size = size
+            shared.server.admission.enter(size)
+            submission.admitted_bytes = size
             scope_inputs(message, caller)
             if Intake.is_light(message):
-                self._start(ticket, service.intake.accept(message, ticket))
+                self._start(submission, shared.intake.accept(message, submission))
             else:
-                ticket.preparing = asyncio.create_task(self._submit_heavy(ticket, message))
+                submission.preparing = asyncio.create_task(self._prepare_off_loop(submission, message))
         except Exception as error:
-            self._fail(ticket, error)
+            self.report(_failure(submission, error))
 
     def cancel(self, handle: int) -> None:
-        if (ticket := self.tickets.get(handle)) is not None:
-            self._stop_work(ticket)
-            self._end(ticket, None)
+        if (submission := self.running.get(handle)) is not None:
+            self._abort(submission, grpc.StatusCode.CANCELLED)
 
     def close(self) -> None:
-        for handle in list(self.tickets):
+        for handle in list(self.running):
             self.cancel(handle)
-        # A ticket and its reports point to each other.
-        for ticket in self._unsent:
-            ticket.unsent = []
+        # A submission and its reports point to each other.
+        for submission in self._unsent:
+            submission.unsent = []
 
     def report(self, report: Report) -> None:
-        ticket: Ticket = report.ticket
-        if self.tickets.get(ticket.handle) is not ticket:
-            return
-        if not ticket.unsent:
-            self._unsent.append(ticket)
+        submission: Submission = report.ticket
+        if self.running.get(submission.handle) is not submission:
+            return  # Cancelled while this was on its way.
+        is_backlog = bool(submission.unsent)
+        if not is_backlog:
+            self._unsent.append(submission)
             self.changed.set()
-        ticket.unsent.append(report)
-        if len(ticket.unsent) > 1 or report.prompt_logprobs or (report.deltas and report.deltas[0].logprobs):
+        submission.unsent.append(report)
+        if report.error is not None:
+            return self._fail(submission, report.error.code)
+        # One step's tokens alone are too few to be worth counting.
+        if is_backlog or report.prompt_logprobs or (report.deltas and report.deltas[0].logprobs):
             # What a plugin got wrong fails its own request in `take`, and must not stop this step's other reports.
             with suppress(AttributeError, TypeError):
-                ticket.unsent_bytes += estimate_bytes(report)
-            if ticket.unsent_bytes > self._max_unsent_bytes and report.error is None:
-                self._stop_work(ticket)
-                error = overloaded(f"More than {self._max_unsent_bytes} bytes of the answer are waiting for its reader")
-                report = Report(ticket, [], [], error=error)
-                ticket.unsent = [report]
-        if report.summary is not None or report.error is not None:
-            self._end(ticket, report)
+                submission.unsent_bytes += estimate_bytes(report)
+            if submission.unsent_bytes > self._max_unsent_bytes:
+                return self._overflow(submission)
+        if report.summary is not None:
+            self._complete(submission, report.summary)
 
     async def take(self) -> pb.ConnectResponse:
+        """Waits for news, and returns all of it as one message."""
         await self.changed.wait()
         self.changed.clear()
-        message, tickets, self._unsent = pb.ConnectResponse(), self._unsent, []
-        for ticket in tickets:
-            reports, ticket.unsent, ticket.unsent_bytes = ticket.unsent, [], 0
+        message = pb.ConnectResponse()
+        submissions, self._unsent = self._unsent, []
+        for submission in submissions:
             try:
-                self._write(message, ticket, reports)
+                self._write_unsent(message, submission)
             except Exception as error:
                 # A plugin has put something in its output that the schema cannot carry.
                 del message.updates[-1]
                 failure = RequestError.from_exception(error)
-                message.updates.add(handle=ticket.handle, last=True, failure=failure.to_failure())
-                if self.tickets.get(ticket.handle) is ticket:
-                    self._stop_work(ticket)
-                    self._end(ticket, Report(ticket, [], [], error=failure))
+                message.updates.add(handle=submission.handle, last=True, failure=failure.to_failure())
+                if self.running.get(submission.handle) is submission:
+                    self._abort(submission, failure.code)
         self._taken.set()
         return message
 
@@ -125,54 +144,71 @@ class Session:
             self._taken.clear()
             await self._taken.wait()
 
-    def _write(self, message: pb.ConnectResponse, ticket: Ticket, reports: list[Report]) -> None:
+    def _write_unsent(self, message: pb.ConnectResponse, submission: Submission) -> None:
+        reports = submission.unsent
+        submission.unsent, submission.unsent_bytes = [], 0
         final = reports[-1]
         if final.error is not None:
             reports.pop()
         if reports:
-            update = message.updates.add(handle=ticket.handle)
-            add_reports(update.response, reports, self._service.pieces)
+            update = message.updates.add(handle=submission.handle)
+            add_reports(update.response, reports, self._shared.pieces)
             if final.summary is not None:
-                update.last, update.response.request_id = True, ticket.request_id
-                update.response.usage.truncated_tokens = ticket.truncated_tokens
+                update.last = True
+                update.response.request_id = submission.request_id
+                update.response.usage.truncated_tokens = submission.truncated_tokens
         if final.error is not None:
-            message.updates.add(handle=ticket.handle, last=True, failure=final.error.to_failure())
+            message.updates.add(handle=submission.handle, last=True, failure=final.error.to_failure())
 
-    def _fail(self, ticket: Ticket, error: BaseException) -> None:
-        self.report(Report(ticket, [], [], error=RequestError.from_exception(error)))
+    async def _prepare_off_loop(self, submission: Submission, message: pb.EngineRequest) -> None:
+        shared, loop = self._shared, asyncio.get_running_loop()
+        try:
+            task = await loop.run_in_executor(shared.intake_threads, shared.intake.accept, message, submission)
+            self._start(submission, task)
+        except Exception as error:
+            self.report(_failure(submission, error))
 
-    def _stop_work(self, ticket: Ticket) -> None:
-        if ticket.task is not None:
-            self._service.engine.cancel(ticket.task)
-        if ticket.preparing is not None:
-            ticket.preparing.cancel()
+    def _start(self, submission: Submission, task: Task) -> None:
+        submission.task, submission.preparing = task, None
+        self._shared.open_tasks += 1
+        self._shared.engine.submit(task)
 
-    def _end(self, ticket: Ticket, report: Report | None) -> None:
-        """With no report, it was cancelled."""
-        service, observation = self._service, ticket.observation
-        del self.tickets[ticket.handle]
-        service.started -= ticket.task is not None
-        ticket.task = ticket.preparing = None
-        if ticket.size is not None:
-            service.server.admission.leave(ticket.size)
-        if report is None or (summary := report.summary) is None:
-            return observation.end(report.error.code if report and report.error else grpc.StatusCode.CANCELLED)
-        if service.metrics:
-            service.metrics.add(summary)
+    def _overflow(self, submission: Submission) -> None:
+        error = overloaded(f"More than {self._max_unsent_bytes} bytes of the answer are waiting for its reader")
+        submission.unsent = [_failure(submission, error)]
+        self._abort(submission, error.code)
+
+    def _abort(self, submission: Submission, code: grpc.StatusCode) -> None:
+        """Stops any work on a request that the engine's loop has not ended by itself."""
+        if submission.task is not None:
+            self._shared.engine.cancel(submission.task)
+        if submission.preparing is not None:
+            submission.preparing.cancel()
+        self._fail(submission, code)
+
+    def _fail(self, submission: Submission, code: grpc.StatusCode) -> None:
+        self._release(submission)
+        submission.observation.end(code)
+
+    def _complete(self, submission: Submission, summary: Summary) -> None:
+        self._release(submission)
+        if self._shared.metrics:
+            self._shared.metrics.add(summary)
+        observation = submission.observation
         if observation.span:
             for phase in ("queue", "prefill", "decode"):
                 observation.span.add_phase(phase, getattr(summary, f"{phase}_seconds"))
         mode = summary.options.mode.name.lower()
         observation.end(grpc.StatusCode.OK, mode=mode, generated_tokens=summary.generated_tokens, **vars(summary.usage))
 
-    async def _submit_heavy(self, ticket: Ticket, message: pb.EngineRequest) -> None:
-        service, loop = self._service, asyncio.get_running_loop()
-        try:
-            self._start(ticket, await loop.run_in_executor(service.threads, service.intake.accept, message, ticket))
-        except Exception as error:
-            self._fail(ticket, error)
+    def _release(self, submission: Submission) -> None:
+        del self.running[submission.handle]
+        if submission.task is not None:
+            self._shared.open_tasks -= 1
+        submission.task = submission.preparing = None
+        if submission.admitted_bytes is not None:
+            self._shared.server.admission.leave(submission.admitted_bytes)
 
-    def _start(self, ticket: Ticket, task: Task) -> None:
-        ticket.task, ticket.preparing = task, None
-        self._service.started += 1
-        self._service.engine.submit(task)
+
+def _failure(submission: Submission, error: BaseException) -> Report:
+    return Report(submission, [], [], error=RequestError.from_exception(error))

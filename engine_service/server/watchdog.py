@@ -22,7 +22,7 @@ async def wait_for_hang(service: EngineService, thread: threading.Thread, limits
         await asyncio.sleep(_TICK_SECONDS)
         before, progress = progress, (engine.steps, service.deliveries)
         used_before, used = used, cpu_seconds()
-        if progress != before or not (service.started or engine.scheduler.running):
+        if progress != before or not (service.shared.open_tasks or engine.scheduler.running):
             stalled = blocked = 0.0
             continue
         stalled += _TICK_SECONDS

@@ -10,7 +10,7 @@ import grpc
 
 from preprocess_service.engines.link import EngineLink, LinkSettings
 from preprocess_service.engines.routing import Router, prefix_keys
-from preprocess_service.metrics import FrontMetrics
+from preprocess_service.engines.weights import WeightsCheck
 from tandem.errors import RequestError, StartupError
 from tandem.security.keys import bearer, key_to_send
 from tandem.security.tls import channel_credentials
@@ -37,14 +37,9 @@ class Target(NamedTuple):
 class Engines:
     """Reads its settings when made, and connects at `start`."""
 
-    def __init__(
-        self,
-        settings: PreprocessSettings,
-        metrics: FrontMetrics | None,
-        set_serving: Callable[[bool], Awaitable[None]],
-    ) -> None:
+    def __init__(self, settings: PreprocessSettings, set_serving: Callable[[bool], Awaitable[None]]) -> None:
         self.links: dict[str, EngineLink] = {}
-        self._settings, self._metrics, self._set_serving = settings, metrics, set_serving
+        self._settings, self._set_serving = settings, set_serving
         self._addresses: dict[Target, list[str]] = {Target.parse(text): [] for text in settings.engine or ()}
         self._key = key_to_send(settings.engine_api_key, settings.engine_api_key_file, "--engine-api-key")
         self._credentials = channel_credentials(
@@ -59,26 +54,33 @@ class Engines:
         # The links that can take a request.
         self._ready: list[EngineLink] = []
         self._router = Router()
+        self._weights = WeightsCheck()
         self._task: asyncio.Task[None] | None = None
 
     @property
     def problem(self) -> str | None:
         """Why no request can be served now."""
-        if any(not link.problem for link in self._ready):
+        if self._ready:
             return None
-        problems = [*self._unresolved.values(), *(link.problem for link in self.links.values() if link.problem)]
+        problems = [link.problem for link in self.links.values() if link.problem]
+        problems += [*self._unresolved.values(), *self._weights.refusals.values()]
         return "; ".join(problems) or "This preprocessor has no engine yet"
+
+    def in_use(self) -> dict[str, bool]:
+        """Whether each address takes requests. Safe to call from another thread."""
+        return {link.address: link in self._ready for link in list(self.links.values())}
 
     async def start(self, fingerprint: str, own_engine: str | None = None) -> None:
         """Returns after a first attempt at each engine. Later ones go on until `close`."""
         if own_engine:
             self._addresses[Target.parse(own_engine)] = []
         timeout = self._settings.engine_timeout_seconds
-        shared = LinkSettings(fingerprint, self._credentials, bearer(self._key), timeout, self._metrics, self._update)
+        shared = LinkSettings(fingerprint, self._credentials, bearer(self._key), timeout, self._update)
         await self._resolve(shared)
         self._task = asyncio.create_task(self._keep_resolving(shared))
         for link in list(self.links.values()):
             await link.tried.wait()
+        await self._update()
 
     async def close(self) -> None:
         if self._task:
@@ -87,13 +89,12 @@ class Engines:
         await asyncio.gather(*(link.close() for link in self.links.values()))
 
     def require_engine(self) -> GetModelInfoResponse:
-        for link in self._ready:
-            if not link.problem:
-                return link.info
-        raise RequestError(grpc.StatusCode.UNAVAILABLE, self.problem or "")
+        if not self._ready:
+            raise RequestError(grpc.StatusCode.UNAVAILABLE, self.problem or "")
+        return self._ready[0].info
 
     def choose(self, request: EngineRequest, without: Collection[EngineLink]) -> EngineLink | None:
-        links = [link for link in self._ready if not link.problem and link not in without]
+        links = [link for link in self._ready if link not in without]
         if len(links) < 2:
             return links[0] if links else None
         is_cached = request.config.use_cache or not request.config.HasField("use_cache")
@@ -131,6 +132,8 @@ class Engines:
             self._addresses[target] = [join_address(str(entry[4][0]), target.port) for entry in found]
 
     async def _update(self) -> None:
-        listed = {address for addresses in self._addresses.values() for address in addresses}
-        self._ready = [link for address, link in self.links.items() if address in listed and not link.problem]
+        """Runs whenever a link's state or the list of addresses may have changed."""
+        addresses = {address for addresses in self._addresses.values() for address in addresses}
+        listed = [link for address, link in self.links.items() if address in addresses]
+        self._ready = [link for link in self._weights.agreeing(listed) if not link.problem]
         await self._set_serving(bool(self._ready))

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from typing import Any
 import grpc
 
 from preprocess_service.engines.mailbox import Mailbox
-from preprocess_service.metrics import FrontMetrics
 from tandem.errors import FieldError, RequestError
 from tandem.transport import CHANNEL_OPTIONS, DRAINING_TRAILER, MAX_MESSAGE_BYTES, MAX_MESSAGE_TRAILER
 from tandem.v1.engine_pb2 import ConnectRequest, ConnectResponse, EngineRequest
@@ -50,7 +48,6 @@ class LinkSettings:
     credentials: grpc.ChannelCredentials | None
     metadata: tuple[tuple[str, str], ...]
     timeout: float
-    metrics: FrontMetrics | None
     on_change: Callable[[], Awaitable[None]]
 
 
@@ -60,6 +57,7 @@ class EngineLink:
         self.address = address
         # Why it can take no new request; None while it can.
         self.problem: str | None = f"The engine at {address} has not answered yet"
+        # What it last said of itself. Kept while it is down.
         self.info = GetModelInfoResponse()
         self.tried = asyncio.Event()
         self._authority, self._settings = authority, settings
@@ -67,7 +65,7 @@ class EngineLink:
         self._mailboxes: dict[int, Mailbox] = {}
         # By handle, so that a request which is cancelled before it is sent takes no more memory.
         self._outbox: dict[int, bytes] = {}
-        self._has_mail = asyncio.Event()
+        self._has_outgoing = asyncio.Event()
         self._others_load = 0
         self._messages = 0
         self._max_message_bytes, self._is_draining = MAX_MESSAGE_BYTES, False
@@ -95,14 +93,17 @@ class EngineLink:
         if len(message) > (most := self._max_message_bytes):
             raise FieldError("prompt", f"takes {len(message)} bytes once preprocessed; at most {most} are allowed")
         self._mailboxes[handle], self._outbox[handle] = mailbox, message
-        self._has_mail.set()
+        self._has_outgoing.set()
         return handle
 
     def cancel(self, handle: int) -> None:
         """Does nothing if the request has ended."""
-        if self._mailboxes.pop(handle, None) is not None and self._outbox.pop(handle, None) is None:
+        if self._mailboxes.pop(handle, None) is None:
+            return
+        was_sent = self._outbox.pop(handle, None) is None
+        if was_sent:
             self._outbox[handle] = ConnectRequest(handle=handle, cancel=True).SerializeToString()
-            self._has_mail.set()
+            self._has_outgoing.set()
 
     async def _stay_connected(self) -> None:
         while True:
@@ -128,6 +129,7 @@ class EngineLink:
         stub, settings = EngineServiceStub(channel), self._settings
         info = await self._ask(stub)
         if info.fingerprint != settings.fingerprint:
+            self.info = GetModelInfoResponse()
             return (
                 f"The engine at {self.address} serves {info.model} with another tokenizer or media processor: "
                 f"its fingerprint is {info.fingerprint}, and this preprocessor's is {settings.fingerprint}"
@@ -158,8 +160,9 @@ class EngineLink:
     async def _poll(self, stub: EngineServiceStub, info: GetModelInfoResponse) -> None:
         """Learns the engine's load and whether it drains. Raises when it has fallen silent."""
         while True:
-            self.info, load = info, info.load
-            self._others_load = max(load.running_requests + load.waiting_requests - len(self._mailboxes), 0)
+            self.info = info
+            requests = info.load.running_requests + info.load.waiting_requests
+            self._others_load = max(requests - self.own_load, 0)
             await self._set_problem(f"The engine at {self.address} is shutting down" if self._is_draining else None)
             await asyncio.sleep(_POLL_SECONDS)
             heard = self._messages
@@ -174,17 +177,15 @@ class EngineLink:
         # The reader meets the same failure, and reports it.
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             while True:
-                await self._has_mail.wait()
-                self._has_mail.clear()
+                await self._has_outgoing.wait()
+                self._has_outgoing.clear()
                 while self._outbox:
-                    await call.write(self._outbox.pop(next(iter(self._outbox))))
+                    oldest = next(iter(self._outbox))
+                    await call.write(self._outbox.pop(oldest))
 
     async def _read(self, call: Any) -> None:
-        metrics = self._settings.metrics
         async for message in call:
             self._messages += 1
-            if metrics:
-                metrics.time_tokens(message.updates, self._mailboxes, time.perf_counter())
             self._deliver(message)
 
     def _deliver(self, message: ConnectResponse) -> None:
@@ -206,6 +207,7 @@ class EngineLink:
         self._outbox.clear()
 
     async def _set_problem(self, problem: str | None) -> None:
+        self.tried.set()
         if problem != self.problem:
             self.problem = problem
             if problem:
@@ -213,4 +215,3 @@ class EngineLink:
             else:
                 logger.info("Connected to the engine at %s", self.address)
             await self._settings.on_change()
-        self.tried.set()

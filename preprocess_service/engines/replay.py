@@ -1,39 +1,18 @@
 """Lets a stream go on from another engine: drops from the new run what the caller has, checking that it is the same."""
 
-from dataclasses import dataclass, field
-
 import grpc
 
+from tandem.chunks import merge_chunks
 from tandem.errors import RequestError
-from tandem.v1.outputs_pb2 import GenerateResponse, Output
-
-
-@dataclass
-class _Owed:
-    """What the new run has yet to repeat of one output."""
-
-    tokens: list[int] = field(default_factory=list)
-    text: bytearray = field(default_factory=bytearray)
-    logprobs: int = 0
-    segments: int = 0
-    has_language: bool = False
-    finish_reason: int = 0
+from tandem.v1.outputs_pb2 import FINISH_REASON_UNSPECIFIED, GenerateResponse, Output
 
 
 class Replay:
     def __init__(self, sent: bytes) -> None:
         """`sent` is the responses so far, serialized end to end, which parse as one."""
-        whole = GenerateResponse.FromString(sent)
+        whole = merge_chunks([GenerateResponse.FromString(sent)])
         self._prompt_logprobs = len(whole.prompt_logprobs)
-        self._owed: dict[int, _Owed] = {}
-        for output in whole.outputs:
-            owed = self._owed.setdefault(output.index, _Owed())
-            owed.tokens += output.token_ids
-            owed.text += output.text_bytes
-            owed.logprobs += len(output.logprobs)
-            owed.segments += len(output.segments)
-            owed.has_language |= bool(output.language)
-            owed.finish_reason = output.finish_reason or owed.finish_reason
+        self._sent = {output.index: _SentOutput(output) for output in whole.outputs}
 
     def trim(self, response: GenerateResponse, last: bool) -> bool:
         """Leaves in the response only what is new, and returns whether anything is. Raises if the runs differ."""
@@ -42,34 +21,55 @@ class Replay:
         self._prompt_logprobs -= repeated
         for at in reversed(range(len(response.outputs))):
             output = response.outputs[at]
-            if output.index in self._owed and not _trim_output(output, self._owed[output.index]):
+            if output.index in self._sent and not self._sent[output.index].trim(output):
                 del response.outputs[at]
-        if last and any(owed.tokens or owed.text for owed in self._owed.values()):
+        if last and not all(sent.is_repeated for sent in self._sent.values()):
             raise _diverged()
         return last or bool(response.outputs or response.prompt_logprobs)
 
 
-def _trim_output(output: Output, owed: _Owed) -> bool:
-    tokens, text = list(output.token_ids), output.text_bytes
-    same_tokens, same_text = min(len(tokens), len(owed.tokens)), min(len(text), len(owed.text))
-    if tokens[:same_tokens] != owed.tokens[:same_tokens] or text[:same_text] != owed.text[:same_text]:
-        raise _diverged()
-    logprobs, segments = min(len(output.logprobs), owed.logprobs), min(len(output.segments), owed.segments)
-    del output.token_ids[:same_tokens], output.logprobs[:logprobs], output.segments[:segments]
-    del owed.tokens[:same_tokens], owed.text[:same_text]
-    owed.logprobs -= logprobs
-    owed.segments -= segments
-    output.text_bytes = text[same_text:]
-    if owed.has_language:
-        output.language = ""
-    if output.finish_reason and (owed.tokens or owed.text):
-        raise _diverged()
-    is_new = bool(output.token_ids or output.text_bytes or output.logprobs or output.segments or output.language)
-    if owed.finish_reason:
-        if is_new or output.finish_reason not in (0, owed.finish_reason):
+class _SentOutput:
+    """What the caller has of one output, and the new run has yet to repeat."""
+
+    def __init__(self, output: Output) -> None:
+        self._tokens, self._text = list(output.token_ids), bytearray(output.text_bytes)
+        self._logprobs, self._segments = len(output.logprobs), len(output.segments)
+        self._has_language, self._finish_reason = bool(output.language), output.finish_reason
+
+    @property
+    def is_repeated(self) -> bool:
+        return not self._tokens and not self._text
+
+    def trim(self, output: Output) -> bool:
+        """Leaves in a chunk of the new run only what is new, and returns whether anything is."""
+        self._drop_repeated(output)
+        if output.finish_reason and not self.is_repeated:
+            raise _diverged()
+        has_content = any((output.token_ids, output.text_bytes, output.logprobs, output.segments, output.language))
+        if not self._finish_reason:
+            return has_content or bool(output.finish_reason)
+        # The caller has seen this output end.
+        if has_content or output.finish_reason not in (FINISH_REASON_UNSPECIFIED, self._finish_reason):
             raise _diverged()
         return False
-    return is_new or bool(output.finish_reason)
+
+    def _drop_repeated(self, output: Output) -> None:
+        tokens = min(len(output.token_ids), len(self._tokens))
+        length = min(len(output.text_bytes), len(self._text))
+        if output.token_ids[:tokens] != self._tokens[:tokens] or output.text_bytes[:length] != self._text[:length]:
+            raise _diverged()
+        del output.token_ids[:tokens], self._tokens[:tokens]
+        output.text_bytes = output.text_bytes[length:]
+        del self._text[:length]
+
+        logprobs = min(len(output.logprobs), self._logprobs)
+        del output.logprobs[:logprobs]
+        self._logprobs -= logprobs
+        segments = min(len(output.segments), self._segments)
+        del output.segments[:segments]
+        self._segments -= segments
+        if self._has_language:
+            output.language = ""
 
 
 def _diverged() -> RequestError:

@@ -7,12 +7,13 @@ from contextlib import contextmanager
 import grpc
 import torch
 
+from tandem.chunks import merge_chunks
 from tandem.errors import RequestError, StartupError
 from tandem.settings.engine import CacheKind, Device, EngineSettings, Precision
 from tandem.settings.listen import ListenSettings
 from tandem.v1 import engine_pb2, engine_pb2_grpc, generation_pb2, inputs_pb2
 from tandem_client.config import build_config
-from tandem_client.results import join_chunks, read_result
+from tandem_client.results import read_result
 from tests.support.services import channel, wait_until
 
 # CUDA does not survive a fork, and importing transformers wakes it.
@@ -121,8 +122,7 @@ class Direct:
 
 
 def joined(responses):
-    result = join_chunks([read_result(response) for response in responses])
-    for output in result.outputs:
-        parts = (part for response in responses for part in response.outputs if part.index == output.index)
-        output.text = b"".join(part.text_bytes for part in parts).decode(errors="replace")
-    return result
+    whole = merge_chunks(responses)
+    for output in whole.outputs:
+        output.text = output.text_bytes.decode(errors="replace")
+    return read_result(whole)

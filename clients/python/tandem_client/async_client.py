@@ -8,10 +8,12 @@ from typing import Any, Literal, Self, Unpack, overload
 
 import grpc
 
+from tandem.chunks import merge_chunks
 from tandem.transport import CHANNEL_OPTIONS
 from tandem.v1 import generation_pb2 as pb
 from tandem.v1.generation_pb2_grpc import GenerationServiceStub
 from tandem.v1.inputs_pb2 import ProcessorInputs
+from tandem.v1.outputs_pb2 import GenerateResponse
 from tandem_client import requests
 from tandem_client.batches import Batch
 from tandem_client.client import DEFAULT_TARGET
@@ -20,7 +22,7 @@ from tandem_client.errors import TandemError, translated_errors
 from tandem_client.options import Options, PromptOptions
 from tandem_client.prompts import Ids, Messages, PromptLike
 from tandem_client.requests import Deadline
-from tandem_client.results import ModelInfo, Result, join_chunks, read_info, read_result
+from tandem_client.results import ModelInfo, Result, read_info, read_result
 from tandem_client.sent_media import SentMedia, wants_source
 from tandem_client.values import to_ids
 
@@ -37,7 +39,7 @@ class AsyncStream(AsyncIterator[Result]):
         self._start, self._prepare = start, prepare
         self._attempts: list[pb.GenerateRequest] = []
         self._call: Any = None
-        self._chunks: list[Result] = []
+        self._chunks: list[GenerateResponse] = []
         self._cancelled = False
 
     async def __anext__(self) -> Result:
@@ -62,15 +64,15 @@ class AsyncStream(AsyncIterator[Result]):
                 break
             if response is grpc.aio.EOF:
                 break
-            self._chunks.append(read_result(response))
-            return self._chunks[-1]
+            self._chunks.append(response)
+            return read_result(response)
         raise StopAsyncIteration
 
     async def result(self) -> Result:
         """Reads to the end, and joins all the chunks, those read earlier too."""
         async for _ in self:
             pass
-        return join_chunks(self._chunks)
+        return read_result(merge_chunks(self._chunks))
 
     def cancel(self) -> None:
         self._cancelled = True

@@ -5,10 +5,12 @@ from typing import Any, Literal, Self, Unpack, overload
 
 import grpc
 
+from tandem.chunks import merge_chunks
 from tandem.transport import CHANNEL_OPTIONS, DEFAULT_PORT
 from tandem.v1 import generation_pb2 as pb
 from tandem.v1.generation_pb2_grpc import GenerationServiceStub
 from tandem.v1.inputs_pb2 import ProcessorInputs
+from tandem.v1.outputs_pb2 import GenerateResponse
 from tandem_client import requests
 from tandem_client.batches import Batch
 from tandem_client.connection import Security, read_access
@@ -16,7 +18,7 @@ from tandem_client.errors import TandemError, translated_errors
 from tandem_client.options import Options, PromptOptions
 from tandem_client.prompts import Ids, Messages, PromptLike
 from tandem_client.requests import Deadline
-from tandem_client.results import ModelInfo, Result, join_chunks, read_info, read_result
+from tandem_client.results import ModelInfo, Result, read_info, read_result
 from tandem_client.sent_media import SentMedia, wants_source
 from tandem_client.values import to_ids
 
@@ -29,7 +31,7 @@ class Stream(Iterator[Result]):
     def __init__(self, start: Callable[[pb.GenerateRequest], Any], attempts: list[pb.GenerateRequest]) -> None:
         self._start, self._attempts = start, attempts
         self._call = start(attempts.pop(0))
-        self._chunks: list[Result] = []
+        self._chunks: list[GenerateResponse] = []
         self._cancelled = False
 
     def __next__(self) -> Result:
@@ -45,15 +47,15 @@ class Stream(Iterator[Result]):
                 continue
             if response is None:
                 break
-            self._chunks.append(read_result(response))
-            return self._chunks[-1]
+            self._chunks.append(response)
+            return read_result(response)
         raise StopIteration
 
     def result(self) -> Result:
         """Reads to the end, and joins all the chunks, those read earlier too."""
         for _ in self:
             pass
-        return join_chunks(self._chunks)
+        return read_result(merge_chunks(self._chunks))
 
     def cancel(self) -> None:
         self._cancelled = True

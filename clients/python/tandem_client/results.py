@@ -1,6 +1,6 @@
 """What calls return."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any, TypeVar
 
@@ -172,26 +172,6 @@ def read_info(info: GetModelInfoResponse) -> ModelInfo:
         "plugins": list(info.plugins),
     }
     return ModelInfo(**values)
-
-
-def join_chunks(chunks: list[Result]) -> Result:
-    """The answer that a unary call would have given."""
-    outputs: dict[int, Output] = {}
-    for new in (output for chunk in chunks for output in chunk.outputs):
-        whole = outputs.setdefault(new.index, Output(new.index))
-        whole.text += new.text
-        whole.token_ids += new.token_ids
-        whole.logprobs += new.logprobs
-        whole.segments += new.segments
-        whole.tool_calls += new.tool_calls
-        whole.finish_reason = new.finish_reason or whole.finish_reason
-        whole.score = whole.score if new.score is None else new.score
-        whole.language = new.language or whole.language
-    return replace(
-        chunks[-1] if chunks else Result(),
-        outputs=[outputs[index] for index in sorted(outputs)],
-        prompt_logprobs=[entry for chunk in chunks for entry in chunk.prompt_logprobs],
-    )
 
 
 def _output(output: pb.Output) -> Output:
