@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import grpc
 from typer import Argument, Option
 
+from tandem.text_files import decode_text
 from tandem_cli.call_flags import Connection, Decoding
 from tandem_cli.terminal import fail, printable
 
@@ -119,20 +120,21 @@ def _opening(system: str | None) -> list[dict[str, Any]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def _read_standard_input() -> str:
-    data = sys.stdin.buffer.read()
+def _decode_input(data: bytes) -> str:
     try:
-        # This finds a BOM and UTF-16, whatever the text.
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"Standard input is not UTF-8 at byte {error.start}: save it as UTF-8") from error
+        return decode_text(data)
+    except ValueError as error:
+        raise ValueError(f"Standard input {error}; save it as UTF-8") from error
+
+
+def _read_standard_input() -> str:
     # The line break that ends a file is no part of its prompt.
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
+    return _decode_input(sys.stdin.buffer.read()).removesuffix("\n")
 
 
 def _lines() -> Iterator[str]:
     if not sys.stdin.isatty():
-        yield from (text for line in sys.stdin if (text := line.lstrip("\ufeff").strip()))
+        yield from (text for line in sys.stdin.buffer if (text := _decode_input(line).strip()))
         return
     with suppress(ImportError):
         import readline  # noqa: F401 (importing it gives input() line editing and history)

@@ -79,7 +79,9 @@ def read_keys(given: Iterable[str], file: Path | None, flag: str) -> list[str]:
     keys = [check_key(key, flag) for key in given]
     if file is None:
         return keys
-    lines = [line.partition("#")[0].strip() for line in read_text(file, f"{flag}-file").split("\n")]
+    # Keys are ASCII, but a comment need not be.
+    text = read_text(file, f"{flag}-file", or_western=True)
+    lines = [line.partition("#")[0].strip() for line in text.split("\n")]
     if not any(lines):
         raise StartupError(f"{flag}-file: {file} holds no key")
     return keys + [check_key(key, f"{flag}-file: line {at} of {file}") for at, key in enumerate(lines, 1) if key]

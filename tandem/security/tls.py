@@ -78,11 +78,11 @@ def _read_certificates(path: Path, flag: str) -> bytes:
 
 def _read_blocks(path: Path, flag: str, kind: str) -> bytes:
     """The blocks of one kind, without what pasting adds: indents, blank lines and text around them."""
-    blocks = [(name, body) for name, body in _BLOCK.findall(read_text(path, flag)) if name.endswith(kind)]
+    advice = "`openssl` converts DER and PKCS#12 files"
+    text = read_text(path, flag, or_western=True, advice=advice)
+    blocks = [(name, body) for name, body in _BLOCK.findall(text) if name.endswith(kind)]
     if not blocks:
-        raise StartupError(
-            f"{flag}: {path} holds no whole {kind} in PEM form; `openssl` converts DER and PKCS#12 files"
-        )
+        raise StartupError(f"{flag}: {path} holds no whole {kind} in PEM form; {advice}")
     if any("ENCRYPTED" in name or "ENCRYPTED," in body or ",ENCRYPTED" in body for name, body in blocks):
         raise StartupError(f"{flag}: {path} is protected by a passphrase; `openssl pkey` removes it")
     lines = []

@@ -39,11 +39,10 @@ class Admission:
             self._empty.set()
 
     def place(self, size: int, count: int = 1) -> ExitStack:
-        """Enters now, and leaves at the end of a `with` block. Asking for no places always succeeds."""
+        """Enters now, and leaves at the end of a `with` block."""
+        self.enter(size, count)
         stack = ExitStack()
-        if count:
-            self.enter(size, count)
-            stack.callback(self.leave, size, count)
+        stack.callback(self.leave, size, count)
         return stack
 
     async def drain(self) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+from tandem.text_files import decode_text, with_plain_lines
 
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 20
@@ -22,8 +22,8 @@ def read_prompts(path: str | os.PathLike[str], encoding: str | None = None) -> l
     """The suffix gives the format. Raises ValueError with the file's name and the cause."""
     file = Path(path)
     try:
-        text = _decode(file.read_bytes(), encoding).lstrip("\ufeff").rstrip("\x1a")
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        # DOS ends a file with Ctrl-Z.
+        text = _decode(file.read_bytes(), encoding).rstrip("\x1a")
         suffix = file.suffix.lower()
         if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
             found = _from_json(text)
@@ -43,17 +43,11 @@ def _decode(data: bytes, encoding: str | None) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1\x15", b"%PDF-", b"{\\rtf")):
         raise ValueError("is a spreadsheet, document or archive; export it as CSV, JSON Lines or plain text")
     if encoding:
-        return data.decode(encoding)
+        return with_plain_lines(data.decode(encoding))
     try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        # Western text has its accents one or two at a time among ASCII letters; other scripts have long runs.
-        mixed = re.search(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80", data)
-        if not mixed and not re.search(rb"[\x80-\xff]{4}|[\x00\x81\x8d\x8f\x90\x9d]", data):
-            return data.decode("cp1252")
-        guess = from_bytes(data[:100_000]).best()
-        line, example = data.count(b"\n", 0, error.start) + 1, guess.encoding if guess else "cp1252"
-        raise ValueError(f"line {line} is not UTF-8; save it as UTF-8, or give --encoding (maybe {example})") from None
+        return decode_text(data, or_western=True)
+    except ValueError as error:
+        raise ValueError(f"{error}; save it as UTF-8, or give --encoding") from None
 
 
 def _from_json(text: str) -> Iterator[str]:
