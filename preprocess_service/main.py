@@ -50,7 +50,7 @@ def run(
 
         checkpoint = find_checkpoint(model, weights=False, revision=settings.revision)
         pipeline = Pipeline(checkpoint, settings, server, engines, metrics)
-        servicer = GenerationServicer(pipeline, settings.max_batch_size, settings.batch_concurrency)
+        servicer = GenerationServicer(pipeline, settings.max_batch_size)
         add_GenerationServiceServicer_to_server(servicer, server.grpc)
         if metrics:
             publish(lambda: metrics.read(server, engines.in_use()))

@@ -75,6 +75,10 @@ class Pipeline:
         """Raises UNAVAILABLE while there is no engine."""
         return self._engines.require_engine()
 
+    def places_for_batch(self, size: int) -> int:
+        """How many requests of a batch run at once. Half of the free places are left to other callers."""
+        return max(1, min(size, self._settings.batch_concurrency, self.server.admission.room // 2))
+
     async def preprocess(self, prompt: Prompt, caller: Caller) -> ProcessorInputs:
         with self.server.admission.place(prompt.ByteSize()):
             return await self._preprocess(prompt, "prompt", caller)

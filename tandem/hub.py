@@ -21,7 +21,7 @@ class _DownloadBar(tqdm):
     opened: ClassVar[list["_DownloadBar"]] = []
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "leave": False})
+        super().__init__(*args, **{**kwargs, "leave": False})  # type: ignore[no-untyped-call]
         self.opened.append(self)
 
     def display(self, *args: Any, **kwargs: Any) -> bool:

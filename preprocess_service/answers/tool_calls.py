@@ -5,6 +5,7 @@ import re
 import uuid
 from collections import defaultdict
 from collections.abc import Collection
+from typing import NamedTuple
 
 from tandem.v1 import outputs_pb2 as pb
 from tandem.v1.inputs_pb2 import ToolCall
@@ -29,36 +30,53 @@ class CallParser:
                 output.finish_reason = pb.FINISH_REASON_TOOL_CALLS
 
 
+class _Tagged(NamedTuple):
+    """What stands between a pair of tags, and the text that leads up to it."""
+
+    before: str
+    body: str
+    closing: str
+
+
 class _OutputParser:
     def __init__(self, names: Collection[str]) -> None:
         self._names, self._held = names, ""
         self.has_called = self._follows_call = False
 
     def feed(self, new: str, *, last: bool) -> tuple[str, list[ToolCall]]:
-        """Space around a call is markup, so trailing space is held until what follows it is known."""
-        rest, text, calls = self._held + new, "", []
-        while True:
-            if self._follows_call:
-                rest = rest.lstrip()
-                self._follows_call = not rest
-            before, opened, inside = rest.partition(OPEN)
-            end = _end_of_call(inside)
-            if not opened or (end is None and not last):
-                break
-            # An output may end between a call's JSON and its closing tag.
-            body, closed, rest = (inside, "", "") if end is None else (inside[:end], CLOSE, inside[end + len(CLOSE) :])
-            if call := self._read(body):
-                text += before.rstrip()
+        """Returns the text that is sure to be text, and the calls that are whole."""
+        self._held += new
+        text, calls = "", []
+        while (tagged := self._take_tagged(last=last)) is not None:
+            if call := self._read(tagged.body):
+                text += tagged.before.rstrip()
                 calls.append(call)
                 self.has_called = self._follows_call = True
             else:
-                text += before + OPEN + body + closed
-        if not last and not opened:
-            partial = next(size for size in range(len(OPEN), -1, -1) if rest.endswith(OPEN[:size]))
-            before = rest[: len(rest) - partial]
-        sure = rest if last else before.rstrip()
-        self._held = rest[len(sure) :]
-        return text + sure, calls
+                text += tagged.before + OPEN + tagged.body + tagged.closing
+        return text + self._take_text(last=last), calls
+
+    def _take_tagged(self, *, last: bool) -> _Tagged | None:
+        if self._follows_call:
+            self._held = self._held.lstrip()
+            self._follows_call = not self._held
+        before, opened, inside = self._held.partition(OPEN)
+        if not opened:
+            return None
+        if (end := _end_of_call(inside)) is not None:
+            self._held = inside[end + len(CLOSE) :]
+            return _Tagged(before, inside[:end], CLOSE)
+        if not last:
+            return None
+        # An output may end between a call's JSON and its closing tag.
+        self._held = ""
+        return _Tagged(before, inside, "")
+
+    def _take_text(self, *, last: bool) -> str:
+        """Space around a call is markup, so trailing space is held until what follows it is known."""
+        text = self._held if last else _before_any_tag(self._held).rstrip()
+        self._held = self._held[len(text) :]
+        return text
 
     def _read(self, body: str) -> ToolCall | None:
         try:
@@ -74,6 +92,15 @@ class _OutputParser:
 
 
 _STRING_OR_CLOSE = re.compile(rf'"(?:[^"\\]|\\.)*+"?|{CLOSE}', re.DOTALL)
+
+
+def _before_any_tag(text: str) -> str:
+    """The text up to an opening tag, or up to an ending that may yet become one."""
+    before, opened, _ = text.partition(OPEN)
+    if opened:
+        return before
+    begun = next(size for size in range(len(OPEN), -1, -1) if text.endswith(OPEN[:size]))
+    return text[: len(text) - begun]
 
 
 def _end_of_call(text: str) -> int | None:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tandem.checkpoint import Checkpoint, first_line
-from tandem.errors import StartupError
+from tandem.checkpoint import Checkpoint
+from tandem.errors import StartupError, first_line
 
 
 def processor_settings(checkpoint: Checkpoint, part: str) -> dict[str, Any]:

@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from tandem.checkpoint import first_line
-from tandem.errors import FieldError
+from tandem.errors import FieldError, first_line
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.tensors import decode_tensor
 from tandem.v1 import inputs_pb2 as pb

@@ -2,12 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from tandem.tensors import encode_tensor
 from tandem.v1 import inputs_pb2 as pb
+
+
+class MediaSource(NamedTuple):
+    """An item as the request gives it, and the field that it is in."""
+
+    message: pb.Media
+    field: str
 
 
 @dataclass(frozen=True)

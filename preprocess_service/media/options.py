@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from preprocess_service.prompts.checks import parse_json_object
+from preprocess_service.json_fields import parse_json_object
 from tandem.errors import FieldError
 
 # What transformers scales any larger image down to.

@@ -4,15 +4,16 @@ import inspect
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from preprocess_service.media.items import MediaItem
-from preprocess_service.prompts.checks import parse_json_object
+from preprocess_service.json_fields import parse_json_object
+from preprocess_service.media.items import MediaItem, MediaSource
 from preprocess_service.prompts.template_file import read_template
-from tandem.checkpoint import Checkpoint, first_line
-from tandem.errors import FieldError
+from preprocess_service.prompts.tools import read_tool
+from tandem.checkpoint import Checkpoint
+from tandem.errors import FieldError, first_line
 from tandem.v1 import inputs_pb2 as pb
 
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
@@ -21,25 +22,33 @@ _SYSTEM_ROLES = ("system", "developer")
 _MARKUP_CHARACTERS = 32
 
 
+class _Message(NamedTuple):
+    for_template: dict[str, Any]
+    media: list[MediaItem]
+
+    @property
+    def role(self) -> str:
+        return str(self.for_template["role"])
+
+
 @dataclass(frozen=True)
 class Conversation:
-    # In the form that templates read, each with its media.
-    messages: list[tuple[dict[str, Any], list[MediaItem]]]
+    messages: list[_Message]
     tools: list[dict[str, Any]]
     variables: dict[str, Any]
     continue_final_message: bool
 
     @property
     def media(self) -> list[MediaItem]:
-        return [item for _, items in self.messages for item in items]
+        return [item for message in self.messages for item in message.media]
 
     @property
     def turn_starts(self) -> list[int]:
         """A turn is a user's message and all that answers it, tool calls and their results included."""
-        return [index for index, (message, _) in enumerate(self.messages) if message["role"] == "user"]
+        return [index for index, message in enumerate(self.messages) if message.role == "user"]
 
     def from_message(self, start: int) -> "Conversation":
-        system = [entry for entry in self.messages[:start] if entry[0]["role"] in _SYSTEM_ROLES]
+        system = [message for message in self.messages[:start] if message.role in _SYSTEM_ROLES]
         return replace(self, messages=system + self.messages[start:])
 
 
@@ -53,15 +62,16 @@ class ChatTemplate:
         self._takes_parts = takes_parts
         # A media processor's template is kept apart from the tokenizer's, and is the one that knows about images.
         own = checkpoint.read_json("chat_template.json").get("chat_template") or tokenizer.chat_template
-        found = read_template(file) if file else own or {}
+        found = read_template(file) if file else (own or {})
         self._templates: dict[str, str] = {"default": found} if isinstance(found, str) else found
+        # What a template never mentions, it cannot render.
         self._words = {name: set(re.findall(r"\w+", text)) for name, text in self._templates.items()}
         # These would steer transformers rather than fill the template; chat_template would even be run as code.
         parameters = {*inspect.signature(tokenizer.apply_chat_template).parameters}
         parameters |= {*inspect.signature(render_jinja_template).parameters, "messages", "self"}
         self._reserved = parameters - {"documents"}
 
-    def media_of(self, chat: pb.Chat, field: str) -> list[tuple[pb.Media, str]]:
+    def media_of(self, chat: pb.Chat, field: str) -> list[MediaSource]:
         """Checks the size of the whole first, so that nothing walks a conversation that is far too long."""
         length = _MARKUP_CHARACTERS * (len(chat.messages) + len(chat.tools))
 
@@ -80,7 +90,7 @@ class ChatTemplate:
             for number, part in enumerate(message.parts):
                 count(len(part.text))
                 if part.HasField("media"):
-                    media.append((part.media, f"{field}.messages[{index}].parts[{number}].media"))
+                    media.append(MediaSource(part.media, f"{field}.messages[{index}].parts[{number}].media"))
         return media
 
     def read(self, chat: pb.Chat, items: list[MediaItem], field: str) -> Conversation:
@@ -98,8 +108,8 @@ class ChatTemplate:
         messages = []
         for index, message in enumerate(chat.messages):
             own = [next(remaining) for part in message.parts if part.HasField("media")]
-            messages.append((self._message(message, own, words, f"{field}.messages[{index}]"), own))
-        tools = [_tool(text, f"{field}.tools[{index}]") for index, text in enumerate(chat.tools)]
+            messages.append(_Message(self._message(message, own, words, f"{field}.messages[{index}]"), own))
+        tools = [read_tool(text, f"{field}.tools[{index}]") for index, text in enumerate(chat.tools)]
         variables = parse_json_object(chat.template_kwargs, f"{field}.template_kwargs")
         for name in variables:
             if name in self._reserved or name not in words:
@@ -110,7 +120,7 @@ class ChatTemplate:
     def render(self, conversation: Conversation, field: str) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
-                [message for message, _ in conversation.messages],
+                [message.for_template for message in conversation.messages],
                 tools=conversation.tools or None,
                 chat_template=self._templates[self._template_name(bool(conversation.tools))],
                 add_generation_prompt=not conversation.continue_final_message,
@@ -159,14 +169,6 @@ class ChatTemplate:
         if self._takes_parts:
             return parts or [{"type": "text", "text": message.content}]
         return message.content or "".join(part["text"] for part in parts)
-
-
-def _tool(text: str, field: str) -> dict[str, Any]:
-    tool = parse_json_object(text, field)
-    function = tool.get("function", tool)
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise FieldError(field, f"got {text[:80]!r}; must be a function definition with a name")
-    return tool if "function" in tool else {"type": "function", "function": tool}
 
 
 def _tool_call(call: pb.ToolCall, field: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any
 
-from preprocess_service.media.items import MediaItem
+from preprocess_service.media.items import MediaItem, MediaSource
 from preprocess_service.media.loader import MediaLoader
 from preprocess_service.media.options import MediaOptions
 from preprocess_service.prompts.chat import ChatTemplate, Conversation
@@ -140,7 +140,7 @@ class Preprocessor:
     def _read_singleton(self, prompt: pb.Prompt | pb.SingletonPrompt, field: str, options: _Options) -> _Source:
         kind = prompt.WhichOneof("kind")
         self._media.check_count(len(prompt.media), f"{field}.media")
-        media = [(item, f"{field}.media[{index}]") for index, item in enumerate(prompt.media)]
+        media = [MediaSource(item, f"{field}.media[{index}]") for index, item in enumerate(prompt.media)]
         if self._media.speech:
             return self._read_speech(kind, media, field, options)
         if kind is None:
@@ -165,9 +165,7 @@ class Preprocessor:
         tokens.protect_ends(self._vocabulary.special_ids)
         return self._finish(tokens, items, f"{field}.ids", options)
 
-    def _read_speech(
-        self, kind: str | None, media: list[tuple[pb.Media, str]], field: str, options: _Options
-    ) -> _Source:
+    def _read_speech(self, kind: str | None, media: list[MediaSource], field: str, options: _Options) -> _Source:
         if kind is not None:
             problem = f"{self._model} reads audio; send it as media, and any forced text as the decoder's prompt"
             raise FieldError(f"{field}.{kind}", problem)
@@ -206,7 +204,8 @@ class Preprocessor:
 
         # Each turn costs a token at least, which bounds the search however long the conversation is.
         starts = conversation.turn_starts[-cut.length :] or [0]
-        return conversation.from_message(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
+        first_that_fits = bisect_left(starts, True, hi=len(starts) - 1, key=fits)
+        return conversation.from_message(starts[first_that_fits])
 
     def _tokenize_chat(self, conversation: Conversation, field: str, options: _Options) -> Tokens:
         text = self._chat.render(conversation, field)
@@ -231,20 +230,22 @@ class Preprocessor:
         else:
             _refuse_columns(prompt.tokens, ("token_type_ids",), field, "the decoder of an encoder-decoder")
             tokens = self._reader.read(prompt.tokens, field, room)
-        length = len(tokens.ids) + (tokens.ids[:1] != [self._start_id])
+        has_start_token = tokens.ids[:1] == [self._start_id]
+        length = len(tokens.ids) if has_start_token else len(tokens.ids) + 1
         if length > room.tokens:
             raise room.overflow(field, f"{length} tokens, counting the decoder's start token")
         return tokens
 
-    def _load(self, media: list[tuple[pb.Media, str]], options: _Options, room: Room | None) -> list[MediaItem]:
+    def _load(self, media: list[MediaSource], options: _Options, room: Room | None) -> list[MediaItem]:
         """Stops as soon as the media alone cannot fit."""
         items: list[MediaItem] = []
-        for item, name in media:
-            items.append(self._media.load(item, name, options.media, options.caller.scoped(options.salt)))
+        salt = options.caller.scoped(options.salt)
+        for source in media:
+            items.append(self._media.load(source.message, source.field, options.media, salt))
             if room and self._media.vision:
                 needed = sum(each.tiles for each in items) * self._media.vision.tile_tokens
                 if needed > room.tokens:
-                    raise room.overflow(name, f"{needed} tokens of media up to this item")
+                    raise room.overflow(source.field, f"{needed} tokens of media up to this item")
         return items
 
     def _tokenize(
@@ -265,9 +266,8 @@ class Preprocessor:
         # A tokenizer can have added tokens that the model has no embedding for.
         check_range(tokens.ids, self._reader.vocab_size, field)
         cut_field = options.cut.field if options.cut else field
-        return _Source(
-            tokens, media=self._placeholders.locate(tokens.ids, items, cut_field) if self._placeholders else []
-        )
+        media = self._placeholders.locate(tokens.ids, items, cut_field) if self._placeholders else []
+        return _Source(tokens, media=media)
 
 
 def _has_text(pair: pb.EncoderDecoderPrompt) -> bool:

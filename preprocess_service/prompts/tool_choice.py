@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from preprocess_service.answers.tool_calls import CLOSE, OPEN, CallParser
-from preprocess_service.prompts.checks import parse_json_object
+from preprocess_service.prompts.tools import read_tool
 from tandem.errors import FieldError
 from tandem.v1 import generation_pb2 as pb
 from tandem.vocabulary import Vocabulary
@@ -57,10 +57,8 @@ def _schemas(tools: list[str], is_forced: bool) -> dict[str, dict[str, Any]]:
     schemas = {}
     for index, text in enumerate(tools):
         field = f"{_TOOLS}[{index}]"
-        tool = parse_json_object(text, field)
-        function = tool.get("function", tool)
-        if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
-            raise FieldError(field, f"got {text[:80]!r}; must be a function definition with a name")
+        function = read_tool(text, field)["function"]
+        name = function["name"]
         if name in schemas:
             raise FieldError(field, f"repeats the name {name[:80]!r}; each tool needs its own")
         if function.get("strict") and not is_forced:
@@ -73,9 +71,10 @@ def _schemas(tools: list[str], is_forced: bool) -> dict[str, dict[str, Any]]:
 
 def _grammar(schemas: dict[str, dict[str, Any]], special: dict[str, int], *, once: bool) -> str:
     opening, closing = (f"<[{special[tag]}]>" if tag in special else json.dumps(tag) for tag in (OPEN, CLOSE))
+    any_tool = " | ".join(f"tool{index}" for index in range(len(schemas)))
     rules = [
         "start: call" if once else r'start: call ("\n" call)*',
-        rf'call: {opening} "\n" ({" | ".join(f"tool{index}" for index in range(len(schemas)))}) "}}\n" {closing}',
+        rf'call: {opening} "\n" ({any_tool}) "}}\n" {closing}',
     ]
     # Each schema is a rule of its own, so that its $refs keep their root.
     for index, (name, schema) in enumerate(schemas.items()):

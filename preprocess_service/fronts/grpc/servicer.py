@@ -16,29 +16,28 @@ from tandem.v1.outputs_pb2 import GenerateResponse
 class GenerationServicer(GenerationServiceServicer):
     """gRPC cancels a handler's task when its caller cancels, disconnects or passes its deadline."""
 
-    def __init__(self, pipeline: Pipeline, max_batch_size: int, batch_concurrency: int) -> None:
+    def __init__(self, pipeline: Pipeline, max_batch_size: int) -> None:
         self._pipeline, self._server = pipeline, pipeline.server
-        self._max_batch_size, self._batch_concurrency = max_batch_size, batch_concurrency
+        self._max_batch_size = max_batch_size
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> GenerateResponse:
         async with failures_as_statuses(context):
             return await self._pipeline.generate(request, self._server.caller(context))
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
-        stream, write = self._pipeline.stream(request, self._server.caller(context)), context.write
+        stream = self._pipeline.stream(request, self._server.caller(context))
         async with failures_as_statuses(context), aclosing(stream) as responses:
             async for response in responses:
-                await write(response)
+                await context.write(response)
 
     async def GenerateBatch(self, request: pb.GenerateBatchRequest, context: Context) -> None:
         async with failures_as_statuses(context):
-            count, admission = len(request.requests), self._server.admission
+            count = len(request.requests)
             if not 0 < count <= self._max_batch_size:
                 raise FieldError("requests", f"got {count} requests; must be 1 to {self._max_batch_size}")
-            # A batch runs through the places that are free, but leaves half of them to other callers.
-            places = max(1, min(count, self._batch_concurrency, admission.room // 2))
+            places = self._pipeline.places_for_batch(count)
             try:
-                place = admission.place(request.ByteSize(), places)
+                place = self._server.admission.place(request.ByteSize(), places)
             except RequestError as error:
                 self._server.observer.results[error.code] += count
                 raise
@@ -59,7 +58,9 @@ class GenerationServicer(GenerationServiceServicer):
             return self._pipeline.model_info()
 
     async def _run_batch(self, batch: pb.GenerateBatchRequest, places: int, context: Context) -> None:
-        caller, members, writing = self._server.caller(context), enumerate(batch.requests), asyncio.Lock()
+        caller = self._server.caller(context)
+        members = enumerate(batch.requests)
+        writing = asyncio.Lock()
 
         # A place takes its next member only when its last is written, so a stalled reader holds few answers.
         async def work() -> None:

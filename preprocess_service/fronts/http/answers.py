@@ -25,7 +25,8 @@ class Answer:
     def __init__(self, job: Job, model: str) -> None:
         self._job = job
         self.id = f"{'chatcmpl' if job.is_chat else 'cmpl'}-{uuid.uuid4().hex}"
-        kind = ("chat.completion" + ".chunk" * job.stream) if job.is_chat else "text_completion"
+        chat_kind = "chat.completion.chunk" if job.stream else "chat.completion"
+        kind = chat_kind if job.is_chat else "text_completion"
         self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
         self._usage = pb.Usage()
         self._begun: set[int] = set()

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -23,8 +23,11 @@ from tandem.security.keys import Caller
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.v1.outputs_pb2 import GenerateResponse
 
-# A response, and the position of its prompt.
-Piece = tuple[int, GenerateResponse]
+
+class Piece(NamedTuple):
+    # Which of the job's prompts this answers.
+    position: int
+    response: GenerateResponse
 
 
 class Routes:
@@ -102,13 +105,12 @@ class Routes:
                 for position, message in waiting:
                     async with aclosing(self._pipeline.stream(message, caller, streaming=job.stream)) as responses:
                         async for response in responses:
-                            await queue.put((position, response))
+                            await queue.put(Piece(position, response))
             except Exception as error:
                 await queue.put(error)
             await queue.put(None)
 
-        # As a gRPC batch does, this leaves half of the free places to other callers.
-        count = max(1, min(len(job.requests), self._settings.batch_concurrency, self._server.admission.room // 2))
+        count = self._pipeline.places_for_batch(len(job.requests))
         workers = [asyncio.create_task(work()) for _ in range(count)]
         try:
             for _ in workers:
