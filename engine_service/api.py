@@ -1,24 +1,13 @@
-"""The public interface for plugins. The built-in decoding modes use nothing else."""
+"""The public interface for plugins: all that a processor, a criterion or a strategy needs to import."""
 
 from engine_service.cache.sequence import Sequence
 from engine_service.options.options import Options
 from engine_service.output.stream import FinishReason, Logprobs, Output
 from engine_service.plugins.registry import ArgumentError, Plugins
 from engine_service.request.branch import Branch
+from engine_service.request.forward import Forward, Logits, OutOfCapacity, Steps
 from engine_service.request.request import LogitsProcessor, Request, StoppingCriterion
-from engine_service.request.work import (
-    Candidate,
-    Choice,
-    Choose,
-    Extend,
-    Forward,
-    Likeliest,
-    Logits,
-    OutOfCapacity,
-    Rank,
-    Steps,
-    Strategy,
-)
+from engine_service.request.work import Candidate, Choice, Choose, Extend, Likeliest, Rank, Strategy
 from engine_service.strategies.assisted import assisted
 from engine_service.strategies.beam import Beams, BeamStream, Hypothesis, beam_search
 from engine_service.strategies.sample import sample

@@ -27,7 +27,7 @@ NOT_FOR_SERVE |= {f"engine_tls_{name}" for name in ("ca", "cert", "key", "name")
 _SHARED_MODULES = ["grpc_health", "grpc_reflection", "huggingface_hub", "tokenizers", "transformers", "uvloop"]
 _SHARED_MODULES += ["opentelemetry", "prometheus_client"]
 _PREPROCESS_MODULES = [*_SHARED_MODULES, "av", "cachetools", "jinja2", "num2words", "PIL"]
-_ENGINE_MODULES = [*_SHARED_MODULES, "llguidance", "psutil", "safetensors", "torch"]
+_ENGINE_MODULES = [*_SHARED_MODULES, "cachetools", "llguidance", "psutil", "safetensors", "torch", "xxhash"]
 
 
 def serve(model: Model, listen: ListenSettings, computing: EngineSettings, front: PreprocessSettings) -> None:

@@ -7,7 +7,7 @@ import psutil
 from huggingface_hub.constants import HF_HOME
 
 from benchmarks.features.common import MODEL, PROSE, token_ids
-from engine_service.weights.reader import weight_files
+from engine_service.weights.formats import open_weights
 from tandem.checkpoint import find_checkpoint
 from tandem.v1 import generation_pb2, generation_pb2_grpc
 from tandem_client import Client
@@ -15,7 +15,7 @@ from tests.support import services
 
 
 def _measure_model(model: str, label: str) -> dict[str, float]:
-    weights = sum(file.stat().st_size for file in weight_files(find_checkpoint(model, weights=True)))
+    weights = open_weights(find_checkpoint(model, weights=True)).stored_bytes
     figures = {}
     with tempfile.TemporaryDirectory() as empty:
         for start in ("First start, compiling the kernels", "Later start"):

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 BLOCK_TOKENS = 16
 
@@ -12,7 +12,12 @@ def blocks_for(tokens: int) -> int:
 
 
 class Storage:
-    """What the pool asks of the memory behind its blocks. The cache kinds differ here and nowhere else."""
+    """What the pool asks of the memory behind its blocks."""
+
+    # How many evicted blocks a second tier can keep.
+    tier_slots = 0
+    # Whether `give_back` frees anything.
+    shrinks = False
 
     def copy(self, source: int, target: int) -> None:
         raise NotImplementedError
@@ -20,13 +25,13 @@ class Storage:
     def prepare(self, block: int) -> None:
         """The block is about to be written."""
 
-    def save(self, block: int, key: bytes) -> None:
-        """The block is being evicted; a second tier may keep it."""
+    def give_back(self) -> None:
+        """Every block is free."""
 
-    def holds(self, key: bytes) -> bool:
-        return False
+    def save(self, block: int, slot: int) -> None:
+        raise NotImplementedError
 
-    def restore(self, key: bytes, block: int) -> None:
+    def restore(self, slot: int, block: int) -> None:
         raise NotImplementedError
 
 
@@ -35,14 +40,16 @@ class BlockPool:
 
     def __init__(self, capacity: int, storage: Storage) -> None:
         self.capacity = capacity
+        self.restored = 0
         self._storage = storage
         self._references = [0] * capacity
         # A heap, so that use stays packed at the low end of memory.
         self._free = list(range(capacity))
-        # Least recently used first.
+        self._block_of: dict[Hashable, int] = {}
+        self._key_of: dict[int, Hashable] = {}
+        # Both are in order of use, least recent first.
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._tier_slot_of: OrderedDict[Hashable, int] = OrderedDict()
 
     @property
     def available(self) -> int:
@@ -59,7 +66,7 @@ class BlockPool:
             self._storage.prepare(block)
         else:
             block, _ = self._idle.popitem(last=False)
-            self._storage.save(block, self._withdraw(block))
+            self._offload(block, self._withdraw(block))
         self._references[block] = 1
         return block
 
@@ -79,9 +86,6 @@ class BlockPool:
     def is_shared(self, block: int) -> bool:
         return self._references[block] > 1
 
-    def is_private(self, block: int) -> bool:
-        return self._references[block] == 1 and block not in self._key_of
-
     def make_writable(self, block: int) -> int:
         """Returns the block to write in place of one that the caller holds: a copy, if it is shared."""
         if not self.is_shared(block):
@@ -93,30 +97,47 @@ class BlockPool:
         self._references[block] -= 1
         return copy
 
-    def publish(self, block: int, key: bytes) -> None:
+    def publish(self, block: int, key: Hashable) -> None:
         """Lets `find` return a held block, whose content is complete."""
         if key not in self._block_of and block not in self._key_of:
             self._block_of[key], self._key_of[block] = block, key
 
-    def find(self, key: bytes) -> int | None:
+    def has(self, key: Hashable) -> bool:
+        return key in self._block_of or key in self._tier_slot_of
+
+    def find(self, key: Hashable) -> int | None:
         """Returns the block with this key, now held by the caller too."""
         block = self._block_of.get(key)
         if block is not None:
             self._idle.pop(block, None)
             self._references[block] += 1
-        elif self.available and self._storage.holds(key):
+        elif self.available and key in self._tier_slot_of:
+            # Making room may offload another block, which must not take this one's slot.
+            self._tier_slot_of.move_to_end(key)
             block = self.allocate()
-            self._storage.restore(key, block)
+            self._storage.restore(self._tier_slot_of[key], block)
+            self.restored += 1
             self.publish(block, key)
         return block
 
-    def forget_idle(self) -> None:
-        self._free += self._idle
-        heapq.heapify(self._free)
-        while self._idle:
-            self._withdraw(self._idle.popitem()[0])
+    def shrink(self) -> None:
+        """Gives memory back if the storage can, and with it the cached prefixes. No block may be held."""
+        if self._storage.shrinks:
+            while self._idle:
+                self._withdraw(self._idle.popitem()[0])
+            self._free = list(range(self.capacity))
+            self._storage.give_back()
 
-    def _withdraw(self, block: int) -> bytes:
+    def _withdraw(self, block: int) -> Hashable:
         key = self._key_of.pop(block)
         del self._block_of[key]
         return key
+
+    def _offload(self, block: int, key: Hashable) -> None:
+        slot_of = self._tier_slot_of
+        if key in slot_of:
+            slot_of.move_to_end(key)
+        elif self._storage.tier_slots:
+            is_full = len(slot_of) == self._storage.tier_slots
+            slot_of[key] = slot_of.popitem(last=False)[1] if is_full else len(slot_of)
+            self._storage.save(block, slot_of[key])

@@ -84,12 +84,9 @@ class Prompt:
         """For a source, each of whose rows depends on all the others."""
         return digest(b"whole", self.scope, _ints(self.is_encoded), self._content(self.tokens, 0, len(self.tokens)))
 
-    def block_key(self, parent: bytes, tokens: list[int], start: int, end: int) -> bytes:
-        """The key of rows `start` to `end` of a sequence that begins with this prompt."""
-        return digest(parent, self._content(tokens, start, end))
-
-    def source_keys(self) -> list[bytes]:
-        return [digest(self.whole_key, _ints(start)) for start in range(0, len(self.tokens), BLOCK_TOKENS)]
+    def block_key(self, parent: bytes, tokens: list[int], start: int) -> bytes:
+        """The key of the block that begins at row `start` of a sequence that begins with this prompt."""
+        return digest(parent, self._content(tokens, start, start + BLOCK_TOKENS))
 
     def _content(self, tokens: list[int], start: int, end: int) -> bytes:
         # Positions and types past the prompt follow from its last, which an earlier key of the chain covers.

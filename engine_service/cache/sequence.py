@@ -1,24 +1,10 @@
 """Sequences: tokens, how many of them are cached, and the blocks that hold those."""
 
-from array import array
-from dataclasses import dataclass
-
-from engine_service.cache.pool import BLOCK_TOKENS, BlockPool, blocks_for
+from engine_service.cache.lane import Lane
+from engine_service.cache.pool import BLOCK_TOKENS, blocks_for
+from engine_service.cache.prefixes import find_prefix
 from engine_service.cache.prompt import Prompt
-
-
-@dataclass(eq=False)
-class Lane:
-    """A runner, as bookkeeping sees it. The sequences of one lane share steps."""
-
-    pool: BlockPool
-    step_rows: int
-    context_length: int
-    # An encoder runs a sequence whole, as each of its rows attends to all the others.
-    indivisible: bool = False
-    # For a decoder: the lanes that fill its cross-attention tables, from a prompt and from an encoder's result.
-    encoder: "Lane | None" = None
-    projector: "Lane | None" = None
+from engine_service.cache.table import BlockTable
 
 
 class SequenceSet:
@@ -46,36 +32,19 @@ class SequenceSet:
 
 
 class Sequence:
-    __slots__ = (
-        "_keys",
-        "_owner",
-        "_parked",
-        "_promised",
-        "_published",
-        "_readers",
-        "blocks",
-        "cached",
-        "lane",
-        "prompt",
-        "source",
-        "tokens",
-    )
-
     def __init__(
         self, owner: SequenceSet, lane: Lane, prompt: Prompt, tokens: list[int], source: "Sequence | None" = None
     ) -> None:
         self.lane, self.prompt, self.tokens = lane, prompt, tokens
         # The encoder's sequence, whose blocks hold the keys and values for cross-attention.
         self.source = source
-        self.cached = 0
-        self.blocks = array("i")
+        self.tables = [BlockTable(lane.pool, window) for window in lane.windows]
+        # Rows before `cached` are computed. Those from there to `reserved` lie in blocks that it alone holds.
+        self.cached = self.reserved = 0
         self._owner = owner
         self._keys: list[bytes] = []
+        # How many of its blocks the pool has been told the keys of.
         self._published = 0
-        # How many tokens were cached at eviction, so that the last, partial block can be found again.
-        self._parked = 0
-        # Some of the cached tokens are in a sibling's blocks, which it may not have filled yet.
-        self._promised = False
         self._readers = 0
         owner.members[self] = None
         if source is not None:
@@ -90,130 +59,123 @@ class Sequence:
     def fork(self) -> "Sequence":
         """The two share their blocks until one of them writes."""
         twin = Sequence(self._owner, self.lane, self.prompt, self.tokens.copy(), self.source)
-        twin.cached, twin.blocks = self.cached, self.blocks[: blocks_for(self.cached)]
+        twin.tables = [table.fork(self.cached) for table in self.tables]
+        twin.cached = twin.reserved = self.reserved = self.cached
         twin._keys, twin._published = self._keys.copy(), self._published
-        self.lane.pool.retain(twin.blocks)
         return twin
 
     def truncate(self, length: int) -> None:
         del self.tokens[length:]
         del self._keys[length // BLOCK_TOKENS :]
-        self._parked = 0
-        self._rewind(min(self.cached, length))
+        if length < self.cached:
+            self.rewind(length)
+
+    def evict(self) -> None:
+        """Gives up every block. Full ones that are still in the cache when it runs again are not computed twice."""
+        self._published = 0
+        self.publish()
+        self.rewind(0)
 
     def release(self) -> None:
         if self not in self._owner.members:
             return
         del self._owner.members[self]
-        self._rewind(0)
+        self.rewind(0)
         if self.source is not None:
             self.source._readers -= 1
             if not self.source._readers:
                 self.source.release()
 
-    # The rest is for the scheduler.
+    # The rest is for the scheduler. Its `keep` is how many of the last tokens must run, as their logits are wanted.
 
-    def reserve(self, keep: int, planned: dict[bytes, int], spare: int = 0) -> bool:
-        """Takes blocks for every token, of which the last `keep` must be run, if `spare` more remain available.
+    def rewind(self, cached: int) -> None:
+        """Forgets what was computed from here on, or all of it if a window has moved too far to go on from here."""
+        if any(table.first > table.first_needed(cached) for table in self.tables):
+            cached = 0
+        for table in self.tables:
+            table.keep(0, blocks_for(cached))
+        self.cached = self.reserved = cached
+        self._published = min(self._published, cached // BLOCK_TOKENS)
 
-        `planned` has the blocks that the sequences reserved before this one will have filled by the time it runs.
+    def next_key(self, keep: int) -> bytes | None:
+        """The key of the block that it is to fill next, if one from the cache would do as well."""
+        number = self.cached // BLOCK_TOKENS
+        if self.cached == len(self.tokens) or number >= self._skippable_blocks(keep):
+            return None
+        return self._block_keys(number + 1)[number]
+
+    def is_behind(self, keep: int) -> bool:
+        """Whether it stands before a block that it has not begun, and that the cache might supply."""
+        return self.reserved == self.cached and self.cached % BLOCK_TOKENS == 0 and self.next_key(keep) is not None
+
+    def catch_up(self, keep: int) -> None:
+        """Skips as many blocks as the cache can supply, if it `is_behind`."""
+        have, most = self.cached // BLOCK_TOKENS, self._skippable_blocks(keep)
+        count, found = find_prefix(self.lane.pool, self.tables, self._block_keys(most)[:most], have)
+        if count == have:
+            return
+        self.rewind(self.cached)
+        for table, blocks in zip(self.tables, found, strict=True):
+            if len(blocks) < count - have:
+                # What it held lies behind the window now.
+                table.keep(count - len(blocks), count - len(blocks))
+            table.blocks.extend(blocks)
+        self.cached = self.reserved = min(count * BLOCK_TOKENS, len(self.tokens))
+        if self.lane.indivisible and count < most:
+            self.rewind(0)
+
+    def slide(self, keep: int) -> None:
+        """Releases the blocks behind each window."""
+        # Drafted tokens among the last `keep` may be taken back, so the window waits for them, for up to a step.
+        row = max(min(self.cached, len(self.tokens) - keep), self.cached - self.lane.step_rows) - self.lane.slack
+        # After an eviction it would resume from the start of a block.
+        row -= row % BLOCK_TOKENS
+        for table in self.tables:
+            if table.first < (first := table.first_needed(row)):
+                table.keep(first, table.end)
+
+    def reserve(self, spare: int = 0) -> bool:
+        """Takes blocks for its uncached tokens, if `spare` more remain available.
+
+        A table with a window takes them for one step at a time or, failing that, for one token.
         """
-        length, pool = len(self.tokens), self.lane.pool
-        if 0 < self.cached == length - keep < length <= BLOCK_TOKENS * len(self.blocks):
-            # Most steps write one more token into a block of the sequence's own.
-            if pool.is_private(self.blocks[self.cached // BLOCK_TOKENS]):
-                return True
-        elif self.cached > length - keep:
-            self._rewind(length - keep)
-        fresh = self.cached == 0
-        if fresh:
-            self._rewind(0)
-            self._promised = False
-            if self.lane.indivisible:
-                self._adopt_whole()
-            else:
-                self._adopt_prefix(length - keep, planned)
-        last = self.cached // BLOCK_TOKENS
-        rewrites = self.cached % BLOCK_TOKENS > 0 and self.cached < length
-        missing = blocks_for(length) - len(self.blocks)
-        needed = missing + (rewrites and pool.is_shared(self.blocks[last]))
-        if needed and needed + spare > pool.available:
+        length = len(self.tokens)
+        for ahead in (self.lane.step_rows, 1):
+            ends = [
+                min(length, max(self.cached, table.window) + ahead) if table.window else length for table in self.tables
+            ]
+            needed = sum(table.shortfall(self.cached, end) for table, end in zip(self.tables, ends, strict=True))
+            if not needed or needed + spare <= self.lane.pool.available:
+                break
+        else:
             return False
-        if rewrites:
-            self.blocks[last] = pool.make_writable(self.blocks[last])
-        for _ in range(missing):
-            self.blocks.append(pool.allocate())
-        if fresh:
-            if self.prompt.cached_tokens is None:
-                self.prompt.cached_tokens = min(self.cached, len(self.prompt.tokens))
-            if not self.lane.indivisible:
-                planned.update(zip(self._block_keys(length // BLOCK_TOKENS), self.blocks, strict=False))
+        for table, end in zip(self.tables, ends, strict=True):
+            table.make_writable(self.cached, end)
+        self.reserved = min(table.end for table in self.tables) * BLOCK_TOKENS
         return True
 
     def advance(self, cached: int) -> None:
         """A step has filled the blocks up to here."""
-        self.cached, self._promised = cached, False
+        self.cached = cached
         if self.prompt.is_shared and (cached // BLOCK_TOKENS > self._published or self.lane.indivisible):
-            self._publish()
+            self.publish()
 
-    def evict(self) -> None:
-        """Gives up every block. What is still in the cache when the sequence runs again is not computed twice."""
-        if self.cached and not self._promised:
-            self._published = 0
-            self._publish()
-            if self.cached % BLOCK_TOKENS and not self.lane.indivisible:
-                self._parked = self.cached
-                self.lane.pool.publish(self.blocks[self.cached // BLOCK_TOKENS], self._parked_key())
-        self._rewind(0)
-
-    def _rewind(self, cached: int) -> None:
-        kept = blocks_for(cached)
-        # Last first, so that a prefix outlives its continuations in the cache.
-        self.lane.pool.release(reversed(self.blocks[kept:]))
-        del self.blocks[kept:]
-        self.cached, self._published = cached, min(self._published, cached // BLOCK_TOKENS)
-
-    def _block_keys(self, count: int) -> list[bytes]:
-        """The keys of at least the first `count` full blocks."""
-        for start in range(len(self._keys) * BLOCK_TOKENS, count * BLOCK_TOKENS, BLOCK_TOKENS):
-            parent = self._keys[-1] if self._keys else self.prompt.root_key
-            self._keys.append(self.prompt.block_key(parent, self.tokens, start, start + BLOCK_TOKENS))
-        return self._keys
-
-    def _parked_key(self) -> bytes:
-        full = self._parked // BLOCK_TOKENS
-        parent = self._block_keys(full)[full - 1] if full else self.prompt.root_key
-        return self.prompt.block_key(parent, self.tokens, full * BLOCK_TOKENS, self._parked)
-
-    def _publish(self) -> None:
-        whole = self.lane.indivisible
-        count = blocks_for(self.cached) if whole else self.cached // BLOCK_TOKENS
-        keys = self.prompt.source_keys() if whole else self._block_keys(count)
-        for index in range(self._published, count):
-            self.lane.pool.publish(self.blocks[index], keys[index])
+    def publish(self) -> None:
+        """Lets other sequences find its complete blocks."""
+        count = blocks_for(self.cached) if self.lane.indivisible else self.cached // BLOCK_TOKENS
+        keys = self._block_keys(count)
+        for group, table in enumerate(self.tables):
+            for number in range(max(self._published, table.first), count):
+                self.lane.pool.publish(table.blocks[number - table.first], (group, keys[number]))
         self._published = count
 
-    def _adopt_prefix(self, most: int, planned: dict[bytes, int]) -> None:
-        pool = self.lane.pool
-        for key in self._block_keys(most // BLOCK_TOKENS)[: most // BLOCK_TOKENS]:
-            block = planned.get(key)
-            if block is not None:
-                pool.retain((block,))
-                self._promised = True
-            elif (block := pool.find(key)) is None:
-                break
-            self.blocks.append(block)
-        self.cached = len(self.blocks) * BLOCK_TOKENS
-        if self.cached < self._parked <= min(most, self.cached + BLOCK_TOKENS):
-            block = pool.find(self._parked_key())
-            if block is not None:
-                self.blocks.append(block)
-                self.cached = self._parked
+    def _skippable_blocks(self, keep: int) -> int:
+        return blocks_for(len(self.tokens)) if self.lane.indivisible else (len(self.tokens) - keep) // BLOCK_TOKENS
 
-    def _adopt_whole(self) -> None:
-        for key in self.prompt.source_keys():
-            block = self.lane.pool.find(key)
-            if block is None:
-                return self._rewind(0)
-            self.blocks.append(block)
-        self.cached = len(self.tokens)
+    def _block_keys(self, count: int) -> list[bytes]:
+        """The keys of at least the first `count` blocks. Each is a hash of all that the block depends on."""
+        for number in range(len(self._keys), count):
+            root = self.prompt.whole_key if self.lane.indivisible else self.prompt.root_key
+            parent = self._keys[-1] if number else root
+            self._keys.append(self.prompt.block_key(parent, self.tokens, number * BLOCK_TOKENS))
+        return self._keys

@@ -7,7 +7,6 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
-from engine_service.cache.pool import BLOCK_TOKENS, blocks_for
 from engine_service.cache.prompt import Prompt, Span, digest, private_scope
 from engine_service.intake.media import audio_span, image_spans
 from engine_service.options.options import Options
@@ -43,8 +42,8 @@ class PromptReader:
         parts = [part for part in (prompt, prompt.source) if part is not None]
         for part in parts:
             part.scope, part.is_shared = scope, shared
-        if sum(blocks_for(len(part.tokens)) for part in parts) > self._lane.pool.capacity:
-            length, capacity = sum(len(part.tokens) for part in parts), self._lane.pool.capacity * BLOCK_TOKENS
+        if sum(self._lane.least_blocks(len(part.tokens)) for part in parts) > self._lane.pool.capacity:
+            length, capacity = sum(len(part.tokens) for part in parts), self._resources.main.cache_tokens
             raise FieldError(field, f"got {length} tokens, which could never fit this engine's cache of {capacity}")
         return prompt
 

@@ -1,7 +1,8 @@
 """The operators that every model is made of.
 
-Norms, activations, residual sums and rotations are arguments of `linear` and `paged_attention`, so a
-step is nothing but a list of operator calls, which a backend can record once and replay.
+A family's forward pass does all of its arithmetic through these, so a step is nothing but a list of calls,
+which a backend records once and replays. Norms, activations, residual sums and rotations are arguments, and
+not operators of their own, so that each backend can fuse them.
 """
 
 from abc import ABC, abstractmethod
@@ -12,10 +13,11 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from engine_service.kernels.paging import KVLayout, PagedRows, RowBuffers
+from engine_service.kernels.layout import LayerCache
+from engine_service.kernels.paging import PagedRows, RowBuffers
 
-# A model's layers: hidden rows in, hidden rows out.
-Layers = Callable[[Tensor, PagedRows], Tensor]
+# A forward pass: hidden rows in, hidden rows out.
+Layers = Callable[["Kernels", Tensor, PagedRows], Tensor]
 # Runs the layers on the rows last loaded into its RowBuffers. The result lasts until the next call.
 Step = Callable[[Tensor], Tensor]
 
@@ -26,6 +28,7 @@ class Activation(IntEnum):
     SILU = 2
     GELU = 3
     GELU_TANH = 4
+    TANH = 5
 
 
 @dataclass(frozen=True)
@@ -53,18 +56,16 @@ class Linear:
     layout: int = 0
     # Of quantized weights, where the backend keeps them apart.
     scales: Tensor | None = None
+    # Set if the tensor-parallel ranks each hold some of the inputs, so that their results must be summed.
+    rank: int | None = None
 
 
 @dataclass(frozen=True)
 class Attention:
-    layer: int
+    cache: LayerCache
     heads: int
-    kv_heads: int
-    head_dim: int
     scale: float
     causal: bool = True
-    # A query sees only the latest `window` keys, its own included; zero for all of them.
-    window: int = 0
     soft_cap: float = 0.0
     # [heads, 2 * reach + 1], by key index minus query index, plus reach. The outer 16 entries of each
     # side are equal, and stand for all that lie beyond.
@@ -75,6 +76,20 @@ class Attention:
     key_norm: Norm | None = None
     # Cross-attention: the input is queries alone, and they read the rows' source tables.
     reads_source: bool = False
+
+    @property
+    def input_width(self) -> int:
+        return (self.heads + (0 if self.reads_source else 2 * self.cache.kv_heads)) * self.cache.head_dim
+
+    @property
+    def output_width(self) -> int:
+        return self.heads * self.cache.head_dim
+
+    def tables_of(self, rows: PagedRows) -> tuple[Tensor, Tensor]:
+        """For each row: where the table that it reads starts, and how many keys that holds."""
+        if self.reads_source:
+            return rows.source_starts, rows.source_lengths
+        return rows.starts_of(self.cache), rows.lengths
 
 
 class Kernels(ABC):
@@ -108,23 +123,29 @@ class Kernels(ABC):
     def embed(self, table: Linear, ids: Tensor) -> Tensor:
         return table.weight.index_select(0, ids)
 
-    @abstractmethod
     def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         """residual + activation(norm(x) @ weight.T + bias). It may overwrite `residual`."""
+        result = self.product(x, layer, norm, None if layer.rank else residual)
+        return result if layer.rank is None else self.sum_ranks(result)
+
+    @abstractmethod
+    def product(self, x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None) -> Tensor:
+        """This rank's part of `linear`."""
 
     def logits(self, x: Tensor, head: Linear, norm: Norm | None = None) -> Tensor:
         """As `linear`, but always float32."""
         return self.linear(x, head, norm).float()
 
     @abstractmethod
-    def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
+    def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        """residual + norm(x)."""
 
     @abstractmethod
-    def paged_attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
+    def attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
         """Stores each row's key and value, then attends over its table. `qkv` has the three side by side."""
 
     @abstractmethod
-    def store_kv(self, kv: Tensor, layer: int, rows: PagedRows) -> None:
+    def store_kv(self, kv: Tensor, cache: LayerCache, rows: PagedRows) -> None:
         """Stores keys and values that only other sequences will attend to."""
 
     def sum_ranks(self, x: Tensor) -> Tensor:
@@ -133,12 +154,17 @@ class Kernels(ABC):
         return x
 
     def compile(self, layers: Layers, buffers: RowBuffers, width: int) -> Step:
-        return eager_step(layers, buffers)
+        return self.eager_step(layers, buffers)
 
-    def tile_rows(self, layout: KVLayout, rows: int) -> int:
+    def eager_step(self, layers: Layers, buffers: RowBuffers) -> Step:
+        return lambda hidden: layers(self, hidden, buffers.rows(len(hidden)))
+
+    def tile_rows(self, queries_a_head: int, rows: int) -> int:
         """How many rows of a sequence the attention kernel wants in one of `PagedRows.tiles`; zero for no tiles."""
         return 0
 
 
-def eager_step(layers: Layers, buffers: RowBuffers) -> Step:
-    return lambda hidden: layers(hidden, buffers.rows(len(hidden)))
+def check_width(x: Tensor | None, width: int) -> None:
+    """Compiled kernels would read past a tensor of another shape."""
+    if x is not None and x.shape[-1] != width:
+        raise ValueError(f"a layer for rows of {width} values is given rows of {x.shape[-1]}")

@@ -1,43 +1,15 @@
-"""How keys and values lie in the pool, and how a step's rows point into it."""
+"""How a step's rows point into the pool."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from engine_service.cache.pool import BLOCK_TOKENS
+from engine_service.kernels.layout import KVLayout, LayerCache
 
-# Kernels read heads in whole vectors.
-_HEAD_ALIGNMENT = 16
-
-
-@dataclass(frozen=True)
-class KVLayout:
-    """A block is one run of bytes: for each layer and KV head, its keys, its values and, if int8, their scales."""
-
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    dtype: torch.dtype
-
-    @property
-    def quantized(self) -> bool:
-        return self.dtype == torch.int8
-
-    @property
-    def padded_dim(self) -> int:
-        return -(-self.head_dim // _HEAD_ALIGNMENT) * _HEAD_ALIGNMENT
-
-    @property
-    def head_bytes(self) -> int:
-        scale_bytes = torch.float32.itemsize if self.quantized else 0
-        return 2 * BLOCK_TOKENS * (self.padded_dim * self.dtype.itemsize + scale_bytes)
-
-    @property
-    def block_bytes(self) -> int:
-        return self.layers * self.kv_heads * self.head_bytes
+Staging = dict[str, NDArray[np.int32]]
 
 
 @dataclass(frozen=True)
@@ -52,6 +24,7 @@ class PagedRows:
     positions: Tensor
     # The row's place in its sequence, which says where its key is stored; -1 for a row of padding.
     indexes: Tensor
+    # [groups, rows]: where block 0 of each of the row's tables is in `tables`, or would be if a window has left it.
     table_starts: Tensor
     # How many keys the row's table holds once this step is done.
     lengths: Tensor
@@ -62,12 +35,14 @@ class PagedRows:
     tile_starts: Tensor
     tile_counts: Tensor
 
+    def starts_of(self, cache: LayerCache) -> Tensor:
+        return self.table_starts[self.layout.places[cache].group]
 
-ROW_FIELDS = (
+
+_ROW_FIELDS = (
     "tokens",
     "positions",
     "indexes",
-    "table_starts",
     "lengths",
     "source_starts",
     "source_lengths",
@@ -85,18 +60,22 @@ class RowBuffers:
         self.max_rows, self.max_table_entries = max_rows, max_table_entries
         # Rounded up so that every field is aligned as Triton expects.
         stride = -(-max_rows // 4) * 4
-        self._tables_start = stride * len(ROW_FIELDS)
+        self._tables_start = stride * (len(_ROW_FIELDS) + len(layout.windows))
         self._host = torch.zeros(self._tables_start + max_table_entries, dtype=torch.int32, pin_memory=pool.is_cuda)
         self._device = self._host.to(pool.device)
         self._uploaded = torch.cuda.Event() if pool.is_cuda else None
-        spans = {name: slice(rank * stride, rank * stride + max_rows) for rank, name in enumerate(ROW_FIELDS)}
-        spans["tables"] = slice(self._tables_start, None)
-        self._staging = {name: self._host.numpy()[span] for name, span in spans.items()}
-        self.fields = {name: self._device[span] for name, span in spans.items()}
+
+        def fields_of(memory: Tensor) -> dict[str, Tensor]:
+            lines = memory[: self._tables_start].view(-1, stride)
+            tables = {"table_starts": lines[len(_ROW_FIELDS) :], "tables": memory[self._tables_start :]}
+            return dict(zip(_ROW_FIELDS, lines, strict=False)) | tables
+
+        self.fields = fields_of(self._device)
+        self._staging: Staging = {name: field.numpy() for name, field in fields_of(self._host).items()}
         self._staging["indexes"][:] = -1
         self.upload(0)
 
-    def staging(self) -> dict[str, np.ndarray]:
+    def staging(self) -> Staging:
         """The arrays to fill before `upload`."""
         if self._uploaded is not None:
             self._uploaded.synchronize()
@@ -118,5 +97,6 @@ class RowBuffers:
             self._uploaded.record()
 
     def rows(self, count: int) -> PagedRows:
-        per_row = {name: self.fields[name][:count] for name in ROW_FIELDS if name not in ("tokens", "wanted")}
+        names = self.fields.keys() - {"tokens", "wanted", "tables"}
+        per_row = {name: self.fields[name][..., :count] for name in names}
         return PagedRows(self.layout, self.pool, self.fields["tables"], **per_row)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from engine_service.options.options import Mode, Options
-from engine_service.options.ranges import check_ids
 from engine_service.output.stream import Delta, FinishReason, Logprobs
+from engine_service.request.forward import OutOfCapacity, Steps
 from engine_service.request.request import Request, Usage
-from engine_service.request.work import Choose, Extend, Forward, Likeliest, OutOfCapacity, Rank, Steps, Strategy
-from engine_service.scheduling.scheduler import Job
+from engine_service.request.work import Extend, Strategy
+from engine_service.scheduling.job import Job
 from tandem.errors import RequestError
 
 
@@ -52,6 +52,10 @@ class Task(Job):
         super().evict()
         self.logits = []
 
+    def note_prefill(self, step_started_at: float, *, is_done: bool) -> None:
+        self.started_at = self.started_at or step_started_at
+        self.prefilled_at = time.monotonic() if is_done else None
+
     def take_logits(self) -> Tensor:
         parts, self.logits = self.logits, []
         return parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -75,51 +79,6 @@ class Task(Job):
             prefilled - started,
             now - prefilled,
         )
-
-    def check(self, work: object) -> None:
-        """A plugin's mistakes must fail its own request here, and not the step that others share."""
-        host = self.request.host
-        if isinstance(work, Extend):
-            work = Forward(work.branch.sequences)
-            if len(work.sequences) != 1:
-                raise ValueError("Extend needs a branch of one sequence")
-        if isinstance(work, Forward):
-            sequences, lane = work.sequences, work.sequences[0].lane
-            if len(set(sequences)) < len(sequences) or any(not each.belongs_to(self.sequences) for each in sequences):
-                raise ValueError("Forward got a sequence twice, or one that was released")
-            for sequence in sequences:
-                length = len(sequence.tokens)
-                if (
-                    sequence.lane is not lane
-                    or lane.indivisible
-                    or type(work.keep) is not int
-                    or not 0 < work.keep <= length
-                ):
-                    raise ValueError("Forward needs sequences of one model, and `keep` from 1 to their length")
-                if length + max(sequence.prompt.position_shift, 0) > lane.context_length:
-                    raise ValueError(f"a sequence has passed the context of {lane.context_length} tokens")
-                new = sequence.tokens[min(sequence.cached, length - work.keep) :]
-                if any(type(token) is not int for token in new):
-                    raise TypeError("tokens must be of type int")
-                check_ids("config.custom_generate", new, host.vocab_size)
-            return
-        if not isinstance(work, Choose | Rank | Likeliest):
-            raise TypeError(
-                f"a strategy must yield Forward, Choose, Extend, Rank or Likeliest, not {type(work).__name__}"
-            )
-        if isinstance(work, Likeliest):
-            tensors, rows = [work.logits], len(work.logits)
-        else:
-            tensors = [part for part in work.logits if part is not None]
-            rows = len(work.branches) * (work.depth if isinstance(work, Choose) else 1)
-        if not rows or any(part.shape != (rows, host.vocab_size) or part.dtype != torch.float32 for part in tensors):
-            raise ValueError(f"{type(work).__name__} needs a float32 row of logits for each branch")
-        if isinstance(work, Choose) and work.depth > 1 and not work.request.chooses_ahead:
-            raise ValueError("Choose can have a depth only if the request chooses ahead")
-        if isinstance(work, Rank):
-            if len(work.scores) != rows or work.count < 1:
-                raise ValueError("Rank needs a score for each branch, and a count above zero")
-            check_ids("config.custom_generate", list(work.bias or ()), host.vocab_size)
 
     def _run(self, strategy: Strategy) -> Steps[None]:
         request, reason = self.request, FinishReason.LENGTH

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from engine_service.kernels.interface import Kernels
-from engine_service.weights.reader import activation_named
+from engine_service.models.activations import activation_named
 
 _numbers = itertools.count()
 _calls: "weakref.WeakValueDictionary[int, OpaqueCall]" = weakref.WeakValueDictionary()

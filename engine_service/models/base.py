@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine_service.kernels.interface import Kernels, Step
+from engine_service.kernels.dry_run import DryRun
+from engine_service.kernels.interface import Attention, Kernels, Step
 from engine_service.kernels.paging import PagedRows, RowBuffers
 
 
@@ -21,10 +23,6 @@ class Stack(ABC):
     def embed(self, ids: Tensor) -> Tensor:
         """Returns new rows, which the caller may overwrite."""
 
-    def fits(self, vocab_size: int) -> bool:
-        """Whether its weights have the shapes that the kernels will assume."""
-        return True
-
     def embed_media(self, data: NDArray[Any]) -> Tensor:
         raise NotImplementedError
 
@@ -32,14 +30,20 @@ class Stack(ABC):
         return hidden
 
     @abstractmethod
-    def forward(self, hidden: Tensor, rows: PagedRows) -> Tensor:
+    def forward(self, ops: Kernels, hidden: Tensor, rows: PagedRows) -> Tensor:
         """An encoder leaves its result in the rows' blocks, as the keys and values of cross-attention."""
+
+    def attentions(self) -> list[Attention]:
+        """Those that `forward` makes, which say what its layers remember. Raises ValueError if its shapes disagree."""
+        ops = DryRun()
+        self.forward(ops, torch.empty(1, self.width, device=ops.device), cast(PagedRows, None))
+        return ops.attentions
 
     def compile(self, kernels: Kernels, buffers: RowBuffers) -> tuple[Step, str]:
         """Returns `forward` as a compiled step, and what it was compiled to."""
         return kernels.compile(self.forward, buffers, self.width), kernels.compiles_to
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, ops: Kernels, hidden: Tensor) -> Tensor:
         raise NotImplementedError
 
 
@@ -63,11 +67,6 @@ class AudioInput:
 @dataclass(frozen=True)
 class Model:
     decoder: Stack
-    # The shape of the KV cache.
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     encoder: Stack | None = None
     # Stands in for the encoder when a request brings the encoder's result.
     projector: Stack | None = None

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engine_service.kernels.interface import Attention, Kernels, Step, eager_step
+from engine_service.kernels.interface import Attention, Kernels, Step
+from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.models.adapters import KernelExperts, OpaqueCall, use_kernels
 from engine_service.models.base import Model, Stack
 from engine_service.weights.reader import Weights
-from tandem.checkpoint import Checkpoint, first_line
-from tandem.errors import StartupError
+from tandem.errors import StartupError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def _paged(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__
 class _Given(nn.Module):
     """Stands in for a model's body, so that its head can run alone, with whatever scaling or capping it has."""
 
-    def forward(self, inputs_embeds: Tensor, **_: Any) -> Any:
+    def forward(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> Any:
         return _BodyOutput(inputs_embeds)
 
     @property
@@ -61,6 +61,7 @@ class GenericDecoder(Stack):
         self._head = copy.copy(model)
         self._head._modules = model._modules | {model.base_model_prefix: _Given()}
         self._rows: PagedRows
+        self._attentions = list(layers.values())
         for module, attention in layers.items():
             module.paged_attention = self._attention_call(attention)  # type: ignore[assignment]
 
@@ -68,11 +69,14 @@ class GenericDecoder(Stack):
         rows: Tensor = self._embedding(ids)
         return rows
 
-    def forward(self, hidden: Tensor, rows: PagedRows) -> Tensor:
+    def attentions(self) -> list[Attention]:
+        return self._attentions
+
+    def forward(self, ops: Kernels, hidden: Tensor, rows: PagedRows) -> Tensor:
         self._rows = rows
         return self._run_body(hidden, rows.positions.long())
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, ops: Kernels, hidden: Tensor) -> Tensor:
         logits: Tensor = self._head(inputs_embeds=hidden[None]).logits[0]
         return logits.float()
 
@@ -86,16 +90,16 @@ class GenericDecoder(Stack):
                 return super().compile(kernels, buffers)
         except Exception as error:
             logger.warning("This model's step cannot be compiled, so it runs eagerly: %s", first_line(error))
-        return eager_step(self.forward, buffers), "eager"
+        return kernels.eager_step(self.forward, buffers), "eager"
 
     def _attention_call(self, attention: Attention) -> OpaqueCall:
         def attend(qkv: Tensor) -> Tensor:
             # A compiled step may have a row of padding.
             count = len(self._rows.positions)
-            result = self._kernels.paged_attention(qkv[:count].to(self._kernels.dtype), attention, self._rows)
+            result = self._kernels.attention(qkv[:count].to(self._kernels.dtype), attention, self._rows)
             return result if count == len(qkv) else result.repeat(len(qkv), 1)
 
-        return OpaqueCall(attend, attention.heads * attention.head_dim)
+        return OpaqueCall(attend, attention.output_width)
 
     def _run_body(self, hidden: Tensor, positions: Tensor) -> Tensor:
         result: Tensor = self._body(inputs_embeds=hidden[None], position_ids=positions[None], use_cache=False)[0][0]
@@ -127,21 +131,21 @@ class GenericDecoder(Stack):
         return settled_step
 
 
-def load(checkpoint: Checkpoint, weights: Weights) -> Model:
+def load(weights: Weights) -> Model:
     try:
-        return _load(checkpoint, weights.kernels)
+        return _load(weights)
     except (StartupError, MemoryError, torch.OutOfMemoryError):
         raise
+    except _UnservableError as error:
+        raise weights.refusal(str(error)) from error
     except Exception as error:
-        reason = error if isinstance(error, _UnservableError) else f"it does not run on flat rows ({first_line(error)})"
-        raise StartupError(f"{checkpoint.name} cannot be served: {reason}") from error
+        raise weights.refusal(f"it does not run on flat rows ({first_line(error)})") from error
 
 
-def _load(checkpoint: Checkpoint, kernels: Kernels) -> Model:
+def _load(weights: Weights) -> Model:
     from transformers import AttentionInterface
 
-    model = _read(checkpoint)
-    config = checkpoint.text_config
+    model, config, kernels = _read(weights), weights.checkpoint.text_config, weights.kernels
     has_experts = False
     for parent in list(model.modules()):
         if isinstance(experts := getattr(parent, "experts", None), nn.Module):
@@ -155,11 +159,9 @@ def _load(checkpoint: Checkpoint, kernels: Kernels) -> Model:
     layers = _find_attention(model, tokens.to(kernels.device))
     AttentionInterface.register("tandem", _paged)
     model.config._attn_implementation = "tandem"
-    first = next(iter(layers.values()))
     follows_length = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
     decoder = GenericDecoder(model, kernels, layers, routes=has_experts or follows_length)
-    shape = len(layers), first.heads, first.kv_heads, first.head_dim
-    return Model(decoder, *shape, batch_invariant=False, probe=(tokens[0].tolist(), expected))
+    return Model(decoder, batch_invariant=False, probe=(tokens[0].tolist(), expected))
 
 
 def _own_methods(module: nn.Module) -> set[str]:
@@ -168,15 +170,15 @@ def _own_methods(module: nn.Module) -> set[str]:
     return {name for name, value in vars(kind).items() if getattr(value, "__module__", None) == kind.__module__}
 
 
-def _read(checkpoint: Checkpoint) -> Any:
+def _read(weights: Weights) -> Any:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-    config = checkpoint.config
+    config = weights.checkpoint.config
     if getattr(config, "is_encoder_decoder", False):
         raise _UnservableError(
             f"the encoder-decoder families are T5, BART, Marian and Whisper, not {config.model_type}"
         )
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or checkpoint.text_config is not config:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or weights.checkpoint.text_config is not config:
         raise _UnservableError(f"{config.model_type} is not a causal language model of text alone")
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise _UnservableError(f"it has {', '.join(sorted(others))} layers, and only attention layers can be paged")
@@ -184,12 +186,14 @@ def _read(checkpoint: Checkpoint) -> Any:
     if getattr(kind, "_is_stateful", False) or not kind._supports_attention_backend:
         raise _UnservableError(f"{config.model_type} does not keep all of its state behind the attention interface")
     model, report = kind.from_pretrained(
-        checkpoint.folder,
+        None,
+        config=copy.deepcopy(config),
+        # They are mapped from their files, not copied.
+        state_dict={name: weights.source.read(name) for name in weights.source.places},
         dtype="auto",
         attn_implementation="eager",
         experts_implementation="eager",
         use_kernels=False,
-        use_safetensors=True,
         output_loading_info=True,
     )
     if report["missing_keys"]:
@@ -227,12 +231,11 @@ def _find_attention(model: Any, tokens: Tensor) -> dict[nn.Module, Attention]:
         kinds = getattr(config, "layer_types", None)
         slides = not kinds or kinds[len(layers)] == "sliding_attention"
         window = asked.get("sliding_window", getattr(config, "sliding_window", None) if slides else None)
-        shape = query.shape[1], key.shape[1], query.shape[3]
-        first = next(iter(layers.values()), None)
-        if value.shape != key.shape or (first and shape != (first.heads, first.kv_heads, first.head_dim)):
-            raise _UnservableError("its attention heads are not all of one shape")
-        scale = asked.get("scaling") or query.shape[3] ** -0.5
-        layers[module] = Attention(len(layers), *shape, scale, window=window or 0, soft_cap=asked.get("softcap") or 0.0)
+        if value.shape != key.shape:
+            raise _UnservableError("its keys and values differ in shape")
+        cache = LayerCache(key.shape[1], key.shape[3], window or 0)
+        scale = asked.get("scaling") or cache.head_dim**-0.5
+        layers[module] = Attention(cache, query.shape[1], scale, soft_cap=asked.get("softcap") or 0.0)
         return query.transpose(1, 2).contiguous(), None
 
     AttentionInterface.register("tandem_probe", note)

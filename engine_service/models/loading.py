@@ -1,36 +1,32 @@
 """Picks the family that serves a checkpoint."""
 
-from collections.abc import Callable
+import importlib
+import pkgutil
 
-from engine_service.kernels.interface import Kernels
-from engine_service.models import generic
+from engine_service.models import families, generic
 from engine_service.models.base import Model
-from engine_service.models.families import bart, gpt2, llama, smolvlm, t5, whisper
-from engine_service.weights.reader import Shard, Weights
-from tandem.checkpoint import Checkpoint
+from engine_service.models.registry import FAMILIES, Family
+from engine_service.weights.reader import Weights
 from tandem.errors import StartupError
 
-_FAMILIES: dict[str, Callable[[Checkpoint, Weights], Model]] = {
-    **dict.fromkeys(llama.MODEL_TYPES, llama.load),
-    "gpt2": gpt2.load,
-    "t5": t5.load,
-    "bart": bart.load,
-    "marian": bart.load,
-    "whisper": whisper.load,
-    "idefics3": smolvlm.load,
-    "smolvlm": smolvlm.load,
-}
+for _module in pkgutil.iter_modules(families.__path__):
+    importlib.import_module(f"{families.__name__}.{_module.name}")
 
 
-def load_model(checkpoint: Checkpoint, kernels: Kernels, shard: Shard) -> Model:
-    config = checkpoint.config
-    if getattr(config, "quantization_config", None):
-        raise StartupError(f"{checkpoint.name} cannot be served: it is stored quantized; serve the original weights")
-    if shard.ranks > 1 and config.model_type not in llama.MODEL_TYPES:
-        raise StartupError(f"--tensor-parallel splits only {', '.join(llama.MODEL_TYPES)}, not {config.model_type}")
-    model = _FAMILIES.get(config.model_type, generic.load)(checkpoint, Weights(checkpoint, kernels, shard))
-    if not all(stack.fits(checkpoint.text_config.vocab_size) for stack in (model.decoder, model.encoder) if stack):
-        raise StartupError(
-            f"{checkpoint.name} cannot be served: the shapes of its weights do not match its config.json"
-        )
+def load_model(weights: Weights) -> Model:
+    model_type, ranks = weights.checkpoint.config.model_type, weights.shard.ranks
+    family = FAMILIES.get(model_type, Family(generic.load, splits=False))
+    if ranks > 1:
+        if not family.splits:
+            splitting = ", ".join(name for name, other in FAMILIES.items() if other.splits)
+            raise StartupError(f"--tensor-parallel splits only {splitting}, not {model_type}")
+        if ranks > (kv_heads := weights.checkpoint.text_config.num_key_value_heads):
+            raise StartupError(f"--tensor-parallel is {ranks}; it can be at most the model's {kv_heads} KV heads")
+    model = family.load(weights)
+    try:
+        for stack in (model.decoder, model.encoder):
+            if stack is not None:
+                stack.attentions()
+    except ValueError as error:
+        raise weights.refusal(f"the shapes of its weights do not match its config.json: {error}") from error
     return model

@@ -1,38 +1,37 @@
-"""Decoders and encoders that are a plain list of sublayers, which all the built-in families are."""
+"""What the built-in families have in common: embeddings, then their own blocks in turn, then a head."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine_service.kernels.interface import Kernels, Linear, Norm
+from engine_service.kernels.dry_run import DryRun
+from engine_service.kernels.interface import Attention, Kernels, Linear, Norm
+from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows
 from engine_service.models.base import Stack
-from engine_service.models.layers import Sublayer, run_sublayers
-from engine_service.weights.reader import Shard
+
+
+class Block(Protocol):
+    def forward(self, ops: Kernels, x: Tensor, rows: PagedRows) -> Tensor:
+        """It is recorded once, so it may compute only through `ops`, and may not look at any value."""
 
 
 @dataclass(kw_only=True)
-class LayerStack(Stack):
+class BlockStack(Stack):
     kernels: Kernels
     width: int
-    shard: Shard = field(default_factory=Shard)
     embedding: Linear | None = None
     embedding_scale: float = 1.0
     # Learned or fixed, and added to the embeddings.
     positions: Tensor | None = None
     first_norm: Norm | None = None
-    sublayers: list[Sublayer] = field(default_factory=list)
+    blocks: Sequence[Block] = ()
     last_norm: Norm | None = None
     media_tower: Callable[[NDArray[Any]], Tensor] | None = None
-
-    def fits(self, vocab_size: int) -> bool:
-        table = self.embedding
-        has_every_token = table is None or (table.out_features, table.in_features) == (vocab_size, self.width)
-        return has_every_token and all(sublayer.fits(self.width) for sublayer in self.sublayers)
 
     def embed(self, ids: Tensor) -> Tensor:
         if self.embedding is None:
@@ -47,33 +46,44 @@ class LayerStack(Stack):
     def add_positions(self, hidden: Tensor, positions: Tensor) -> Tensor:
         return hidden if self.positions is None else hidden + self.positions.index_select(0, positions)
 
-    def forward(self, hidden: Tensor, rows: PagedRows) -> Tensor:
+    def forward(self, ops: Kernels, hidden: Tensor, rows: PagedRows) -> Tensor:
         if self.first_norm is not None:
-            hidden = self.kernels.normalize(hidden, self.first_norm)
-        return run_sublayers(self.kernels, self.shard, self.sublayers, hidden, rows)
+            hidden = ops.normalize(hidden, self.first_norm)
+        for block in self.blocks:
+            hidden = block.forward(ops, hidden, rows)
+        return hidden
 
 
 @dataclass(kw_only=True)
-class Decoder(LayerStack):
+class Decoder(BlockStack):
     head: Linear
+    logit_scale: float = 1.0
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.logits(hidden, self.head, self.last_norm)
+    def attentions(self) -> list[Attention]:
+        # The head runs apart from `forward`, on the few rows that want logits.
+        self.logits(DryRun(), torch.empty(1, self.width, device=DryRun.device))
+        return super().attentions()
+
+    def logits(self, ops: Kernels, hidden: Tensor) -> Tensor:
+        logits = ops.logits(hidden, self.head, self.last_norm)
+        return logits if self.logit_scale == 1 else logits.mul_(self.logit_scale)
 
 
 @dataclass(kw_only=True)
-class Encoder(LayerStack):
-    """Its own attention borrows layer 0 of the sequence's blocks, which the decoder's keys and values then replace."""
+class Encoder(BlockStack):
+    """Leaves the keys and values of the decoder's cross-attention in its sequence's blocks.
 
-    # For each layer of the decoder.
-    key_value_projections: list[Linear]
+    Until then its own attention can borrow the place of any of them.
+    """
 
-    def forward(self, hidden: Tensor, rows: PagedRows) -> Tensor:
-        hidden = super().forward(hidden, rows)
+    key_value_projections: dict[LayerCache, Linear]
+
+    def forward(self, ops: Kernels, hidden: Tensor, rows: PagedRows) -> Tensor:
+        hidden = super().forward(ops, hidden, rows)
         if self.last_norm is not None:
-            hidden = self.kernels.normalize(hidden, self.last_norm)
-        for layer, projection in enumerate(self.key_value_projections):
-            self.kernels.store_kv(self.kernels.linear(hidden, projection), layer, rows)
+            hidden = ops.normalize(hidden, self.last_norm)
+        for cache, projection in self.key_value_projections.items():
+            ops.store_kv(ops.linear(hidden, projection), cache, rows)
         return hidden
 
     def projector(self) -> "Encoder":

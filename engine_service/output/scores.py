@@ -1,5 +1,6 @@
 """Reductions over rows of scores, and their copy to the host."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from engine_service.output.stream import Logprobs
 
 _GROUP = 64
+_Pick = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
 
 def to_host(*tensors: Tensor) -> list[NDArray[Any]]:
@@ -36,32 +38,45 @@ def best(scores: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(array[np.arange(len(array)), found]), torch.from_numpy(found)
 
 
-def top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def top(scores: Tensor, count: int, pick: _Pick = torch.topk) -> tuple[Tensor, Tensor]:
     """As `topk`, but several times quicker: the best entries lie in the groups that have the best peaks."""
     rows, width = scores.shape
     groups = width // _GROUP
     if not 0 < count * 4 <= groups:
-        values, places = scores.topk(min(count, width))
+        values, places = pick(scores, min(count, width))
         return values, places
     peaks = scores[:, : groups * _GROUP].unflatten(1, (groups, _GROUP)).amax(-1)
-    starts = peaks.topk(count, sorted=False).indices * _GROUP
+    starts = pick(peaks, count)[1].sort().values * _GROUP
     places = (starts[..., None] + torch.arange(_GROUP, device=scores.device)).flatten(1)
     if width % _GROUP:
         places = torch.cat([places, torch.arange(groups * _GROUP, width, device=scores.device).expand(rows, -1)], dim=1)
-    values, order = scores.gather(1, places).topk(count)
+    values, order = pick(scores.gather(1, places), count)
     return values, places.gather(1, order)
 
 
+def top_in_order(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """As `top`, but ties go to the lower place, so that the first few are the same whatever `count` is."""
+    return top(scores, count, _topk_in_order)
+
+
+def _topk_in_order(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    # A float's bits, less its sign, order as its magnitude does. NaN counts as highest.
+    magnitudes = scores.abs().view(torch.int32).long()
+    keys = torch.where(scores < 0, -magnitudes, magnitudes) * scores.shape[1]
+    places = keys.sub_(torch.arange(scores.shape[1], device=scores.device)).topk(count).indices
+    return scores.gather(1, places), places
+
+
 def alternatives(values: NDArray[Any], tokens: NDArray[Any], count: int) -> list[tuple[int, float]]:
-    """One row of `top`, without forbidden tokens. Ties go by id, so that the order is the same in any batch."""
+    """One row of `top_in_order`, without forbidden tokens."""
     pairs = zip(tokens[:count].tolist(), values[:count].tolist(), strict=True)
-    return sorted((pair for pair in pairs if pair[1] > -np.inf), key=lambda pair: (-pair[1], pair[0]))
+    return [(token, value) for token, value in pairs if value > -np.inf]
 
 
 def read_logprobs(logits: Tensor, tokens: list[int], count: int) -> list[Logprobs]:
     logprobs = logits.log_softmax(-1)
     own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
-    chosen, values, ids = to_host(own, *top(logprobs, count))
+    chosen, values, ids = to_host(own, *top_in_order(logprobs, count))
     return [
         Logprobs(token, float(chosen[row, 0]), alternatives(values[row], ids[row], count))
         for row, token in enumerate(tokens)

@@ -10,19 +10,15 @@ from types import ModuleType
 
 from huggingface_hub import snapshot_download
 
-from engine_service import diverse_beam
 from engine_service.plugins.registry import Plugins
-from tandem.checkpoint import first_line
-from tandem.errors import StartupError
+from tandem.errors import StartupError, first_line
 
 ENTRY_POINT_GROUP = "tandem.plugins"
 _HUB_NAME = re.compile(r"(?P<repository>[\w-][\w.-]*/[\w.-]+)(?:@(?P<revision>.+))?")
 
 
-def load_plugins(sources: list[str], *, trust_remote_code: bool) -> Plugins:
+def load_plugins(plugins: Plugins, sources: list[str], *, trust_remote_code: bool) -> None:
     """Each source is a module with a function `register(plugins)`."""
-    plugins = Plugins()
-    diverse_beam.register(plugins)
     for source in [*entry_points(group=ENTRY_POINT_GROUP), *sources]:
         try:
             found = _import(source, trust_remote_code) if isinstance(source, str) else source.load()
@@ -32,7 +28,6 @@ def load_plugins(sources: list[str], *, trust_remote_code: bool) -> Plugins:
         except Exception as error:
             name = source if isinstance(source, str) else source.name
             raise StartupError(f"The plugin {name} cannot be loaded: {first_line(error)}") from error
-    return plugins
 
 
 def _import(source: str, trust_remote_code: bool) -> ModuleType:

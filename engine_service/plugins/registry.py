@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from engine_service.options.options import PluginCall
+from engine_service.request.forward import OutOfCapacity, Steps
 from engine_service.request.request import LogitsProcessor, Request, StoppingCriterion
-from engine_service.request.work import OutOfCapacity, Steps, Strategy
+from engine_service.request.work import Strategy
 from tandem.errors import FieldError, RequestError, StartupError
 
 logger = logging.getLogger(__name__)

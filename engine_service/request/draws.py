@@ -27,6 +27,9 @@ class Draws:
         generator = torch.Generator(like.device).manual_seed(self._bits(0, position) >> 1)
         return torch.empty_like(like).exponential_(generator=generator)
 
+    def use_up(self) -> None:
+        """The latest draws have given tokens."""
+
     def next_round(self) -> "Draws":
         """For a search that starts again from position zero."""
         return Draws(self._key)
@@ -36,15 +39,19 @@ class Draws:
 
 
 class TorchDraws(Draws):
-    """The very draws that generate() makes under torch.manual_seed(seed). Each call takes the next step's."""
+    """The very draws that generate() makes under torch.manual_seed(seed), one step's after another's."""
 
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
         self._generator = torch.Generator().manual_seed(seed)
+        self._step_start = self._generator.get_state()
 
     def race(self, rows: int, columns: int) -> Tensor:
-        """torch.multinomial divides the probabilities by these, and takes the largest."""
-        return torch.empty(rows, columns).exponential_(generator=self._generator)
+        """torch.multinomial divides the probabilities by these, and takes the largest. They repeat until `use_up`."""
+        return torch.empty(rows, columns).exponential_(generator=self._generator.set_state(self._step_start))
+
+    def use_up(self) -> None:
+        self._step_start = self._generator.get_state()
 
     def next_round(self) -> "Draws":
         return self

@@ -9,17 +9,18 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from engine_service.cache.lane import Lane
 from engine_service.cache.prompt import Prompt
-from engine_service.cache.sequence import Lane, SequenceSet
+from engine_service.cache.sequence import SequenceSet
 from engine_service.options.options import Options, OutputOptions
 from engine_service.options.resolve import Lengths
 from engine_service.output.scores import read_logprobs
 from engine_service.output.stream import Delta, FinishReason, Logprobs, Output, TextStream
 from engine_service.request.branch import Branch
 from engine_service.request.draws import Draws, TorchDraws
+from engine_service.request.forward import Forward, Logits, Steps
 from engine_service.request.grammar import Grammar
 from engine_service.request.rules import Rules
-from engine_service.request.work import Forward, Logits, Steps
 from tandem.vocabulary import Vocabulary
 
 # The call signatures of transformers: (input_ids, scores) gives new scores, or whether each row is done.
@@ -32,7 +33,7 @@ _SCORED_AT_ONCE = 128
 
 @dataclass
 class Host:
-    """What strategies may know of the engine that runs them."""
+    """What strategies may know of the engine that hosts them."""
 
     lane: Lane
     vocabulary: Vocabulary

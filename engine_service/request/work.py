@@ -1,32 +1,18 @@
-"""What a strategy can yield. The engine serves each kind for all requests together, and sends the answer back."""
+"""What a strategy can yield to have tokens selected from logits."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
-from engine_service.cache.sequence import Sequence
 from engine_service.output.stream import Logprobs, Output
 from engine_service.request.branch import Branch
+from engine_service.request.forward import Logits, Steps, Work
+from engine_service.request.request import Request
 
-if TYPE_CHECKING:
-    from engine_service.request.request import Request
-
-
-class OutOfCapacity(Exception):
-    """Raised at a `Forward` that the cache cannot hold even with no other request in it."""
-
-
-class Logits(NamedTuple):
-    """Float32 rows over the vocabulary. Treat them as read-only."""
-
-    values: Tensor
-    # Under guidance: the same rows for the negative prompt.
-    negative: Tensor | None = None
-
-    def rows(self, index: slice | list[int]) -> "Logits":
-        return Logits(self.values[index], None if self.negative is None else self.negative[index])
+# A decoding mode: a generator function that fills the request's outputs.
+Strategy = Callable[[Request], Steps[None]]
 
 
 class Choice(NamedTuple):
@@ -45,18 +31,10 @@ class Candidate(NamedTuple):
 
 
 @dataclass(slots=True)
-class Forward:
-    """Runs a model. The answer is the logits of the last `keep` tokens of each sequence, as one tensor."""
-
-    sequences: list[Sequence]
-    keep: int = 1
-
-
-@dataclass(slots=True)
-class Choose:
+class Choose(Work):
     """Processes the logits, and takes or draws a token for each row. The answer is a list of Choice."""
 
-    request: "Request"
+    request: Request
     branches: list[Branch]
     logits: Logits
     # Rows for each branch: its next position and those after it. Above one only if `request.chooses_ahead`.
@@ -64,13 +42,13 @@ class Choose:
 
 
 @dataclass(slots=True)
-class Extend:
+class Extend(Work):
     """Runs the model, chooses a token and sends it, until the branch ends and is released. The answer is None.
 
     It does what a loop of Forward and Choose would, in less of the host's time. A guided request cannot use it.
     """
 
-    request: "Request"
+    request: Request
     branch: Branch
     branches: list[Branch] = field(init=False)
     output: Output = field(init=False)
@@ -92,13 +70,13 @@ class Extend:
 
 
 @dataclass(slots=True)
-class Rank:
+class Rank(Work):
     """Finds, or draws, the `count` best continuations of all the branches. The answer is a list of Candidate.
 
     They come best first, and are fewer if the processors allow no more.
     """
 
-    request: "Request"
+    request: Request
     branches: list[Branch]
     logits: Logits
     scores: list[float]
@@ -108,13 +86,7 @@ class Rank:
 
 
 @dataclass(slots=True)
-class Likeliest:
+class Likeliest(Work):
     """The answer is each row's likeliest token and its probability, with no processor applied."""
 
     logits: Tensor
-
-
-T = TypeVar("T")
-Steps = Generator[Forward | Choose | Extend | Rank | Likeliest, Any, T]
-# A decoding mode: a generator function that fills the request's outputs.
-Strategy = Callable[["Request"], Steps[None]]

@@ -8,7 +8,7 @@ import torch
 from engine_service.cache.pool import BLOCK_TOKENS, blocks_for
 from engine_service.kernels.host_memory import available_host_bytes
 from engine_service.kernels.interface import Kernels
-from engine_service.kernels.paging import KVLayout
+from engine_service.kernels.layout import KVLayout
 from engine_service.models.base import Model
 from engine_service.runtime.storage import DynamicStorage, OffloadedStorage, TensorStorage
 from tandem.errors import StartupError
@@ -23,7 +23,7 @@ _TIER_CACHES = 4
 
 def kv_layout(model: Model, kernels: Kernels, settings: EngineSettings) -> KVLayout:
     dtype = torch.int8 if settings.cache is CacheKind.QUANTIZED else kernels.dtype
-    return KVLayout(model.layers, model.heads, model.kv_heads, model.head_dim, dtype)
+    return KVLayout((attention.cache for attention in model.decoder.attentions()), dtype)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -38,34 +38,32 @@ def require_memory(size: int, free: int, what: str, remedy: str) -> None:
         raise StartupError(f"Too little memory: {what} {size / 1e9:.2f} GB, and {free / 1e9:.2f} GB is free; {remedy}")
 
 
-def cache_blocks(settings: EngineSettings, block_bytes: int, context_length: int, device: torch.device) -> int:
-    """`block_bytes` counts the draft model's block too."""
-    free = free_bytes(device)
+def fit_cache(settings: EngineSettings, layouts: list[KVLayout], context_length: int, device: torch.device) -> int:
+    """Returns how many tokens every layer of these models gets room for."""
+    free, unit_bytes = free_bytes(device), sum(layout.bytes_for(BLOCK_TOKENS) for layout in layouts)
     if settings.cache_tokens is not None:
-        blocks = blocks_for(settings.cache_tokens)
+        units = blocks_for(settings.cache_tokens)
     else:
         useful = blocks_for(max(_USEFUL_TOKENS[device.type], context_length))
-        blocks = max(1, min(useful, int(free * _DEFAULT_SHARE[device.type]) // block_bytes))
-    require_memory(
-        blocks * block_bytes, free, f"a cache of {blocks * BLOCK_TOKENS} tokens needs", "lower --cache-tokens"
-    )
-    return blocks
+        units = max(1, min(useful, int(free * _DEFAULT_SHARE[device.type]) // unit_bytes))
+    tokens = units * BLOCK_TOKENS
+    require_memory(units * unit_bytes, free, f"a cache of {tokens} tokens needs", "lower --cache-tokens")
+    return tokens
 
 
-def make_storage(settings: EngineSettings, blocks: int, block_bytes: int, device: torch.device) -> TensorStorage:
+def make_storage(settings: EngineSettings, layout: KVLayout, tokens: int, device: torch.device) -> TensorStorage:
+    shape = layout.blocks_for(tokens), layout.block_bytes
     if settings.cache is CacheKind.DYNAMIC:
-        return DynamicStorage(blocks, block_bytes, device)
+        return DynamicStorage(*shape, device)
     if settings.cache is not CacheKind.OFFLOADED:
-        return TensorStorage(blocks, block_bytes, device)
+        return TensorStorage(*shape, device)
     room = shutil.disk_usage(tempfile.gettempdir()).free if device.type == "cpu" else available_host_bytes()
     if settings.offload_tokens is not None:
-        tier = blocks_for(settings.offload_tokens)
+        tier = settings.offload_tokens
     elif settings.tensor_parallel > 1:
         # Every rank must arrive at the same size.
-        tier = _TIER_CACHES * blocks
+        tier = _TIER_CACHES * tokens
     else:
-        tier = max(1, min(_TIER_CACHES * blocks, room // 4 // block_bytes))
-    require_memory(
-        tier * block_bytes, room, f"a second tier of {tier * BLOCK_TOKENS} tokens needs", "lower --offload-tokens"
-    )
-    return OffloadedStorage(blocks, block_bytes, device, tier)
+        tier = min(_TIER_CACHES * tokens, max(1, room // 4 // layout.bytes_for(BLOCK_TOKENS)) * BLOCK_TOKENS)
+    require_memory(layout.bytes_for(tier), room, f"a second tier of {tier} tokens needs", "lower --offload-tokens")
+    return OffloadedStorage(*shape, device, layout.blocks_for(tier))

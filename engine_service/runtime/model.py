@@ -3,18 +3,20 @@
 import torch
 from torch import Tensor
 
+from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BLOCK_TOKENS, BlockPool, blocks_for
 from engine_service.cache.prompt import Prompt
-from engine_service.cache.sequence import Lane, SequenceSet
-from engine_service.kernels.interface import Kernels, eager_step
+from engine_service.cache.sequence import SequenceSet
+from engine_service.kernels.interface import Kernels
 from engine_service.kernels.paging import RowBuffers
 from engine_service.models.base import Model, Stack
 from engine_service.runtime.capacity import kv_layout, make_storage
 from engine_service.runtime.parallel import Followers
 from engine_service.runtime.runner import Runner
-from engine_service.scheduling.scheduler import Chunk
+from engine_service.scheduling.job import Job
+from engine_service.scheduling.plan import Chunk
 from tandem.checkpoint import Checkpoint
-from tandem.errors import StartupError
+from tandem.errors import StartupError, first_line
 from tandem.settings.engine import EngineSettings
 
 _STEP_ROWS = {"cpu": 256, "cuda": 2048}
@@ -27,45 +29,37 @@ class ModelRuntime:
         model: Model,
         kernels: Kernels,
         settings: EngineSettings,
-        blocks: int,
+        cache_tokens: int,
         followers: Followers | None = None,
+        slack: int = 0,
     ) -> None:
-        self.checkpoint, self.model, self.kernels = checkpoint, model, kernels
-        layout = kv_layout(model, kernels, settings)
-        self.storage = make_storage(settings, blocks, layout.block_bytes, kernels.device)
-        self.pool = BlockPool(blocks, self.storage)
+        self.checkpoint, self.model, self.kernels, self.cache_tokens = checkpoint, model, kernels, cache_tokens
+        self._layout, self._eager, self._followers = kv_layout(model, kernels, settings), settings.eager, followers
+        self.storage = make_storage(settings, self._layout, cache_tokens, kernels.device)
+        self.pool = BlockPool(len(self.storage.blocks), followers.mirrored(self.storage) if followers else self.storage)
         self.runners: dict[Lane, Runner] = {}
+
         step_rows = settings.step_tokens or _STEP_ROWS[kernels.device.type]
-        context = checkpoint.context_length
         source_context = checkpoint.encoder_context_length if model.encoder else 0
-
-        def add_lane(stack: Stack, *, encodes: bool) -> Lane:
-            lane = Lane(self.pool, step_rows, source_context if encodes else context, indivisible=encodes)
-            if encodes:
-                rows = entries = max(step_rows, source_context)
-            else:
-                rows, entries = step_rows, step_rows * min(blocks, blocks_for(context) + blocks_for(source_context))
-            buffers = RowBuffers(layout, self.storage.blocks, rows, entries)
-            if followers is not None:
-                followers.connect(blocks, buffers)
-                followers.mirror(self.storage)
-            step, self.compiled_to = (
-                (eager_step(stack.forward, buffers), "eager") if settings.eager else stack.compile(kernels, buffers)
-            )
-            self.runners[lane] = Runner(
-                stack, kernels, lane, buffers, followers.lead(step, buffers) if followers else step
-            )
-            return lane
-
-        self.lane = add_lane(model.decoder, encodes=False)
+        self.lane = Lane(self.pool, step_rows, checkpoint.context_length, self._layout.windows, slack)
+        entries_a_row = min(self.pool.capacity, self.lane.most_blocks() + blocks_for(source_context))
+        self._add_runner(self.lane, model.decoder, step_rows, step_rows * entries_a_row)
         if model.encoder and model.projector:
-            self.lane.encoder = add_lane(model.encoder, encodes=True)
-            self.lane.projector = add_lane(model.projector, encodes=True)
+            rows = max(step_rows, source_context)
+            self.lane.encoder = Lane(self.pool, step_rows, source_context, indivisible=True)
+            self.lane.projector = Lane(self.pool, step_rows, source_context, indivisible=True)
+            self._add_runner(self.lane.encoder, model.encoder, rows, rows)
+            self._add_runner(self.lane.projector, model.projector, rows, rows)
+
+    @property
+    def held_tokens(self) -> int:
+        """In the unit of `cache_tokens`: as many tokens as would fill the held blocks in every layer."""
+        return -(-self.pool.held // len(self.lane.windows)) * BLOCK_TOKENS
 
     def warm_up(self) -> None:
         """Runs steps of each size that has kernels of its own, so that none is compiled for a request."""
         for lane in self.runners:
-            most = min(lane.context_length, (self.pool.capacity - 1) * BLOCK_TOKENS)
+            most = min(lane.context_length, self.cache_tokens - BLOCK_TOKENS)
             most = most if lane.indivisible else min(most, lane.step_rows)
             sizes = [2**power for power in range(10 if self.kernels.device.type == "cuda" else 1)]
             for size in (size for size in sizes if size <= most):
@@ -77,23 +71,44 @@ class ModelRuntime:
         if self.model.probe is None:
             return
         tokens, expected = self.model.probe
-        actual = self.run_alone(self.lane, Prompt(tokens), list(range(1, len(tokens) + 1)))
-        error = float((actual - expected).norm() / expected.norm())
-        if not error <= tolerance:
-            raise StartupError(
-                f"{self.checkpoint.name} cannot be served: over paged attention its logits are {error:.1%} off its own"
-            )
+        refusal = f"{self.checkpoint.name} cannot be served: over paged attention"
+        try:
+            actual = self.run_alone(self.lane, Prompt(tokens), list(range(1, len(tokens) + 1)))
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise StartupError(f"{refusal} it fails with {first_line(error)}") from error
+        drift = float((actual - expected).norm() / expected.norm())
+        if not drift <= tolerance:
+            raise StartupError(f"{refusal} its logits are {drift:.1%} off its own")
 
     def run_alone(self, lane: Lane, prompt: Prompt, ends: list[int]) -> Tensor:
         """Runs a prompt outside the scheduler, in chunks that end at `ends`, and returns all of its logits."""
-        sequences, parts = SequenceSet(), [torch.empty(0, device=self.kernels.device)]
-        sequence = sequences.open(lane, prompt)
-        if sequence.source is not None:
-            sequence.source.reserve(0, {})
-            self.runners[sequence.source.lane].run([Chunk(sequence.source, 0, len(sequence.source.tokens), 0)])
-        sequence.reserve(0, {})
-        for start, end in zip([0, *ends], ends, strict=False):
-            logits = self.runners[lane].run([Chunk(sequence, start, end, 0 if lane.indivisible else end - start)])
-            parts += [] if logits is None else [logits]
-        sequences.release()
+        job, parts = Job(SequenceSet()), [torch.empty(0, device=self.kernels.device)]
+        sequence = job.sequences.open(lane, prompt)
+        job.want([sequence], keep=len(prompt.tokens))
+        job.reserve(spare=0)
+        if (source := sequence.source) is not None:
+            self.runners[source.lane].launch([Chunk(source, 0, len(source.tokens), 0)])
+        for end in ends:
+            job.reserve(spare=0)
+            if end > sequence.reserved:
+                raise MemoryError(f"the cache, or a step, cannot hold {end} tokens")
+            chunk = Chunk(sequence, sequence.cached, end, 0 if lane.indivisible else end - sequence.cached)
+            if (logits := self.runners[lane].launch([chunk])) is not None:
+                parts.append(logits)
+            sequence.advance(end)
+        job.sequences.release()
         return torch.cat(parts)
+
+    def _add_runner(self, lane: Lane, stack: Stack, max_rows: int, max_table_entries: int) -> None:
+        buffers = RowBuffers(self._layout, self.storage.blocks, max_rows, max_table_entries)
+        if self._followers:
+            self._followers.connect(self.cache_tokens, buffers)
+        if self._eager:
+            step, self.compiled_to = self.kernels.eager_step(stack.forward, buffers), "eager"
+        else:
+            step, self.compiled_to = stack.compile(self.kernels, buffers)
+        if self._followers:
+            step = self._followers.lead(step, buffers)
+        self.runners[lane] = Runner(stack, self.kernels, lane, buffers, step)

@@ -1,87 +1,85 @@
 """Packs the chunks of many sequences into the flat rows of one step."""
 
-import itertools
 from array import array
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from engine_service.cache.sequence import Sequence
-from engine_service.kernels.paging import RowBuffers
-from engine_service.scheduling.scheduler import Chunk
-
-Staging = dict[str, NDArray[np.int32]]
+from engine_service.kernels.paging import RowBuffers, Staging
+from engine_service.scheduling.plan import Chunk
 
 
-def pack(chunks: list[Chunk], rows: int, buffers: RowBuffers, tile_rows: int) -> int:
-    """Loads the buffers, and returns how many rows need logits; they are listed in the field `wanted`."""
+class Packed(NamedTuple):
+    rows: int
+    # How many of the rows need logits. The buffers list them in the field `wanted`.
+    wanted: int
+
+
+def pack(chunks: list[Chunk], buffers: RowBuffers, tile_rows: Callable[[int], int]) -> Packed:
+    """`tile_rows` is `Kernels.tile_rows`, given the rows of the step."""
     staging = buffers.staging()
-    tables, table_starts = array("i"), []
+    tokens: list[int] = []
     for chunk in chunks:
-        table_starts.append(len(tables))
-        tables += chunk.sequence.blocks
-    counts = [chunk.end - chunk.start for chunk in chunks]
-    ends = [chunk.end for chunk in chunks]
-    if rows == len(chunks):
-        # Most steps have one row for each sequence, and on a few numbers numpy costs more than it saves.
-        tokens = [sequence.tokens[start] for sequence, start, _, _ in chunks]
-        indexes = [chunk.start for chunk in chunks]
-        wanted = [row for row, chunk in enumerate(chunks) if chunk.logits]
-    else:
-        tokens, indexes, wanted = [], [], []
-        for sequence, start, end, logits in chunks:
-            tokens += sequence.tokens[start:end]
-            indexes += range(start, end)
-            wanted += range(len(tokens) - logits, len(tokens))
+        tokens += chunk.sequence.tokens[chunk.start : chunk.end]
+    rows = len(tokens)
+    ends = np.array([chunk.end for chunk in chunks])
+    counts = ends - [chunk.start for chunk in chunks]
+    # The chunk that each row belongs to, and how many rows of that chunk are left from it on.
+    chunk_of = np.arange(len(chunks)).repeat(counts)
+    left = counts.cumsum()[chunk_of] - np.arange(rows)
+    (wanted,) = (left <= np.array([chunk.logits for chunk in chunks])[chunk_of]).nonzero()
+
     staging["tokens"][:rows] = tokens
     staging["wanted"][: len(wanted)] = wanted
-    staging["table_starts"][:rows] = _for_each_row(table_starts, counts, rows)
-    staging["lengths"][:rows] = _for_each_row(ends, counts, rows)
-    staging["indexes"][:rows] = staging["positions"][:rows] = indexes
+    staging["lengths"][:rows] = ends[chunk_of]
+    staging["indexes"][:rows] = staging["positions"][:rows] = ends[chunk_of] - left
     staging["indexes"][rows:] = -1
-    for chunk, end_row in zip(chunks, itertools.accumulate(counts), strict=True):
+    for number, chunk in enumerate(chunks):
         if chunk.sequence.prompt.positions:
-            _place(chunk, staging["positions"][end_row - (chunk.end - chunk.start) : end_row])
-    if chunks[0].sequence.source is not None:
-        _pack_sources(chunks, counts, tables, staging)
-    if tile_rows:
-        _pack_tiles(counts, tile_rows, staging)
-    staging["tables"][: len(tables)] = tables
-    buffers.upload(len(tables))
-    return len(wanted)
+            staging["positions"][:rows][chunk_of == number] = _given_positions(chunk)
+    if tile := tile_rows(rows):
+        _pack_tiles(counts[chunk_of] - left, left, tile, staging)
+    buffers.upload(_pack_tables([chunk.sequence for chunk in chunks], chunk_of, staging))
+    return Packed(rows, len(wanted))
 
 
-def _for_each_row(values: list[int], counts: list[int], rows: int) -> ArrayLike:
-    return values if rows == len(values) else np.repeat(values, counts)
-
-
-def _place(chunk: Chunk, positions: NDArray[np.int32]) -> None:
+def _given_positions(chunk: Chunk) -> list[int]:
     prompt = chunk.sequence.prompt
     given = (prompt.positions or [])[chunk.start : chunk.end]
-    positions += prompt.position_shift
-    positions[: len(given)] = given
+    return given + [index + prompt.position_shift for index in range(chunk.start + len(given), chunk.end)]
 
 
-def _pack_sources(chunks: list[Chunk], counts: list[int], tables: "array[int]", staging: Staging) -> None:
-    # Beams point at one copy of their source's table, which lets the kernel read its blocks once for all.
-    start_of: dict[Sequence, int] = {}
-    sources = [chunk.sequence.source for chunk in chunks if chunk.sequence.source is not None]
-    for source in sources:
-        if source not in start_of:
-            start_of[source] = len(tables)
-            tables += source.blocks
-    rows = sum(counts)
-    staging["source_starts"][:rows] = _for_each_row([start_of[source] for source in sources], counts, rows)
-    staging["source_lengths"][:rows] = _for_each_row([len(source.tokens) for source in sources], counts, rows)
+def _pack_tables(sequences: list[Sequence], chunk_of: NDArray[np.int64], staging: Staging) -> int:
+    """Returns how many entries the tables have."""
+    entries, rows = array("i"), len(chunk_of)
+    for group, table_starts in enumerate(staging["table_starts"]):
+        starts = []
+        for sequence in sequences:
+            table = sequence.tables[group]
+            # Where block 0 would be. Kernels never look behind the window.
+            starts.append(len(entries) - table.first)
+            entries += table.blocks
+        table_starts[:rows] = np.array(starts)[chunk_of]
+    if sequences[0].source is not None:
+        sources = [sequence.source for sequence in sequences if sequence.source is not None]
+        # Beams point at one copy of their source's table, which lets the kernel read its blocks once for all.
+        start_of = {}
+        for source in dict.fromkeys(sources):
+            (table,) = source.tables
+            start_of[source] = len(entries)
+            entries += table.blocks
+        staging["source_starts"][:rows] = np.array([start_of[source] for source in sources])[chunk_of]
+        staging["source_lengths"][:rows] = np.array([len(source.tokens) for source in sources])[chunk_of]
+    staging["tables"][: len(entries)] = entries
+    return len(entries)
 
 
-def _pack_tiles(counts: list[int], tile_rows: int, staging: Staging) -> None:
-    bounds = [0, *itertools.accumulate(counts)]
-    if max(counts) > tile_rows:
-        bounds = [row for start, end in itertools.pairwise(bounds) for row in range(start, end, tile_rows)] + bounds[
-            -1:
-        ]
-        counts = [end - start for start, end in itertools.pairwise(bounds)]
-    staging["tile_starts"][: len(counts)] = bounds[:-1]
-    staging["tile_counts"][: len(counts)] = counts
-    staging["tile_counts"][len(counts) :] = 0
+def _pack_tiles(places: NDArray[np.int64], left: NDArray[np.int64], tile_rows: int, staging: Staging) -> None:
+    """`places` counts each row from the start of its chunk."""
+    (starts,) = (places % tile_rows == 0).nonzero()
+    staging["tile_starts"][: len(starts)] = starts
+    staging["tile_counts"][: len(starts)] = np.minimum(left[starts], tile_rows)
+    staging["tile_counts"][len(starts) :] = 0

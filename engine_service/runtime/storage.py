@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
@@ -18,8 +17,6 @@ _ZEROED_AT_ONCE = 64 * 2**20
 class TensorStorage(Storage):
     """All of the pool, taken at start."""
 
-    restored_blocks = 0
-
     def __init__(self, blocks: int, block_bytes: int, device: torch.device) -> None:
         size = blocks * block_bytes
         if device.type == "cpu":
@@ -33,9 +30,6 @@ class TensorStorage(Storage):
 
     def copy(self, source: int, target: int) -> None:
         self.blocks[target] = self.blocks[source]
-
-    def give_back(self) -> None:
-        """Only when every block is free."""
 
     @property
     def resident_bytes(self) -> int:
@@ -54,6 +48,8 @@ class Reservation(Protocol):
 
 class DynamicStorage(TensorStorage):
     """Takes memory as blocks are first used. The pool hands out the lowest blocks first, so use is a prefix."""
+
+    shrinks = True
 
     def __init__(self, blocks: int, block_bytes: int, device: torch.device) -> None:
         self._memory: Reservation
@@ -81,31 +77,19 @@ class DynamicStorage(TensorStorage):
 
 
 class OffloadedStorage(TensorStorage):
-    """Keeps evicted blocks in a second tier, which drops its least recently used when full."""
+    """Has a second tier for evicted blocks."""
 
     def __init__(self, blocks: int, block_bytes: int, device: torch.device, tier_blocks: int) -> None:
         super().__init__(blocks, block_bytes, device)
         # One slot more than asked: making room for a block that returns may push another out first.
-        slots = tier_blocks + 1
+        slots = self.tier_slots = tier_blocks + 1
         self._tier = _FileTier(slots, block_bytes) if device.type == "cpu" else _PinnedTier(slots, block_bytes)
-        self._slot_of: OrderedDict[bytes, int] = OrderedDict()
-        self._free_slots = list(reversed(range(slots)))
 
-    def save(self, block: int, key: bytes) -> None:
-        if not self.holds(key):
-            slot = self._free_slots.pop() if self._free_slots else self._slot_of.popitem(last=False)[1]
-            self._tier.write(slot, self.blocks[block])
-            self._slot_of[key] = slot
+    def save(self, block: int, slot: int) -> None:
+        self._tier.write(slot, self.blocks[block])
 
-    def holds(self, key: bytes) -> bool:
-        if key not in self._slot_of:
-            return False
-        self._slot_of.move_to_end(key)
-        return True
-
-    def restore(self, key: bytes, block: int) -> None:
-        self._tier.read(self._slot_of[key], self.blocks[block])
-        self.restored_blocks += 1
+    def restore(self, slot: int, block: int) -> None:
+        self._tier.read(slot, self.blocks[block])
 
 
 class _FileTier:

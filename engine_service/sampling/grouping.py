@@ -10,7 +10,8 @@ from engine_service.output.scores import top
 from engine_service.request.draws import TorchDraws
 from engine_service.request.work import Rank
 from engine_service.sampling import warping
-from engine_service.sampling.processing import Item, apply_guidance, apply_processors
+from engine_service.sampling.item import Item
+from engine_service.sampling.processing import apply_guidance, apply_processors
 
 # Sampling under top-k works on this many candidates a row, or a multiple of it, in place of the vocabulary.
 _NARROW_STEP = 64
@@ -24,6 +25,15 @@ class Group:
     # The token of each column, if the rows were narrowed.
     tokens: Tensor | None = None
 
+    @property
+    def samples(self) -> bool:
+        return bool(self.items[0].work.request.options.samples)
+
+    def use_up_draws(self) -> None:
+        if self.samples:
+            for item in self.items:
+                item.work.request.draws.use_up()
+
     def token_at(self, columns: Tensor) -> Tensor:
         return columns if self.tokens is None else self.tokens.gather(1, columns)
 
@@ -31,14 +41,14 @@ class Group:
         """Each item with its rows in this group."""
         result, start = [], 0
         for item in self.items:
-            result.append((item, slice(start, start + item.end - item.start)))
-            start += item.end - item.start
+            result.append((item, slice(start, start + item.count)))
+            start += item.count
         return result
 
 
-def rows_of(batch: Tensor, items: list[Item]) -> Tensor:
+def _rows_of(batch: Tensor, items: list[Item]) -> Tensor:
     """May be a view of the batch."""
-    if items[-1].end - items[0].start == sum(item.end - item.start for item in items):
+    if items[-1].end - items[0].start == sum(item.count for item in items):
         return batch[items[0].start : items[-1].end]
     return batch[[row for item in items for row in range(item.start, item.end)]]
 
@@ -66,7 +76,7 @@ def process(logits: Tensor, items: list[Item], *, ranked: bool) -> list[Group]:
             kinds[False, False, 0].append(item)
     groups = []
     for (samples, _, width), members in kinds.items():
-        rows = scores if len(kinds) == 1 else rows_of(scores, members)
+        rows = scores if len(kinds) == 1 else _rows_of(scores, members)
         groups += _warp(rows, members, width) if samples else [Group(members, rows)]
     for group in groups:
         _renormalize(group)
@@ -76,7 +86,7 @@ def process(logits: Tensor, items: list[Item], *, ranked: bool) -> list[Group]:
 def _warp_rows(item: Item) -> list[warping.Row]:
     options = item.work.request.options
     keep = max(len(options.eos_token_id), 1) + 1 if isinstance(item.work, Rank) else 1
-    return [warping.Row(options, keep)] * (item.end - item.start)
+    return [warping.Row(options, keep)] * item.count
 
 
 def _width(item: Item, vocab_size: int) -> int:

@@ -1,27 +1,14 @@
 """Applies the logits processors that come before sampling, in transformers' order, to all requests at once."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from engine_service.request.request import LogitsProcessor
-from engine_service.request.work import Choose, Extend, Rank
-
-
-@dataclass(slots=True)
-class Item:
-    """One request's rows in a batch of scores."""
-
-    work: Choose | Extend | Rank
-    start: int
-    end: int
-    # Under guidance: the logits of the negative prompt.
-    negative: Tensor | None = None
-    # Set if this request has failed. Its rows stay in the batch, and their results are dropped.
-    error: BaseException | None = None
+from engine_service.request.work import Rank
+from engine_service.sampling.item import Item
 
 
 class _Edits:
@@ -111,7 +98,7 @@ def apply_processors(scores: Tensor, items: list[Item]) -> None:
     banned.apply(scores, _forbid)
     _apply_constraints(scores, items)
     for item in items:
-        _run_plugins(scores, item, item.work.request.early_processors)
+        _run_plugins(scores, item, "early", item.work.request.early_processors)
     if forced_rows:
         scores[forced_rows] = -torch.inf
         forced.apply(scores, lambda _, zeros: zeros)
@@ -120,7 +107,7 @@ def apply_processors(scores: Tensor, items: list[Item]) -> None:
     growth.apply(scores, _grow)
     suppressed.apply(scores, _forbid)
     for item in items:
-        _run_plugins(scores, item, item.work.request.processors)
+        _run_plugins(scores, item, "late", item.work.request.processors)
 
 
 def _apply_constraints(scores: Tensor, items: list[Item]) -> None:
@@ -137,19 +124,24 @@ def _apply_constraints(scores: Tensor, items: list[Item]) -> None:
         scores[list(masks)] = scores[list(masks)].masked_fill_(forbidden, -torch.inf)
 
 
-def _run_plugins(scores: Tensor, item: Item, processors: list[LogitsProcessor]) -> None:
+def _run_plugins(scores: Tensor, item: Item, stage: str, processors: list[LogitsProcessor]) -> None:
     if not processors or item.error:
         return
-    request, branches = item.work.request, item.work.branches
-    fillers, places = request.plugin_rows(
-        branches, max(request.options.num_beams, request.options.num_return_sequences)
-    )
+    known = item.plugin_scores = item.plugin_scores or {}
     try:
-        ids = [request.prompt_ids + branches[row].tokens for row in fillers]
-        input_ids = torch.tensor(ids, dtype=torch.long, device=scores.device)
-        rows = scores[item.start : item.end][fillers]
-        for processor in processors:
-            rows = processor(input_ids, rows)
-        scores[item.start : item.end] = rows[places]
+        if stage not in known:
+            known[stage] = _plugin_scores(scores[item.start : item.end], item, processors)
+        scores[item.start : item.end] = known[stage]
     except Exception as error:
         item.error = error
+
+
+def _plugin_scores(scores: Tensor, item: Item, processors: list[LogitsProcessor]) -> Tensor:
+    request, branches = item.work.request, item.work.branches
+    width = max(request.options.num_beams, request.options.num_return_sequences)
+    fillers, places = request.plugin_rows(branches, width)
+    ids = [request.prompt_ids + branches[row].tokens for row in fillers]
+    input_ids, scores = torch.tensor(ids, dtype=torch.long, device=scores.device), scores[fillers]
+    for processor in processors:
+        scores = processor(input_ids, scores)
+    return scores[places]

@@ -87,6 +87,7 @@ def describe(engine: Engine) -> generation_pb2.GetModelInfoResponse:
         deterministic=resources.deterministic,
         bos_token_id=resources.bos_token_id,
         load=read_load(engine),
+        weights_digest=resources.weights_digest,
     )
 
 
@@ -95,11 +96,11 @@ def read_load(engine: Engine) -> generation_pb2.EngineLoad:
     return generation_pb2.EngineLoad(
         running_requests=len(scheduler.running),
         waiting_requests=len(scheduler.waiting),
-        cache_blocks=sum(each.pool.capacity for each in resources.models),
-        held_blocks=sum(each.pool.held for each in resources.models),
+        cache_blocks=sum(each.cache_tokens for each in resources.models) // BLOCK_TOKENS,
+        held_blocks=sum(each.held_tokens for each in resources.models) // BLOCK_TOKENS,
         block_tokens=BLOCK_TOKENS,
         cache_bytes=sum(each.storage.resident_bytes for each in resources.models),
         steps=engine.steps,
         preemptions=scheduler.preemptions,
-        restored_blocks=sum(each.storage.restored_blocks for each in resources.models),
+        restored_blocks=sum(each.pool.restored for each in resources.models),
     )

@@ -11,8 +11,9 @@ from engine_service.cache.sequence import Sequence
 from engine_service.options.options import Transcription
 from engine_service.options.resolve import Lengths
 from engine_service.output.stream import FinishReason, Output, Segment
+from engine_service.request.forward import Forward, Steps
 from engine_service.request.request import Request
-from engine_service.request.work import Forward, Steps, Strategy
+from engine_service.request.work import Strategy
 from engine_service.speech.timestamps import FRAMES_A_ROW, SECONDS_A_FRAME, TimestampRules, split_segments
 from tandem.errors import FieldError
 

@@ -5,8 +5,9 @@ equals that choice. So drafts change the speed, and never the output.
 """
 
 from engine_service.request.branch import Branch
+from engine_service.request.forward import Logits, OutOfCapacity, Steps
 from engine_service.request.request import Request
-from engine_service.request.work import Choice, Choose, Logits, OutOfCapacity, Steps
+from engine_service.request.work import Choice, Choose
 from engine_service.strategies.drafting import Drafter, LookupDrafter, ModelDrafter
 from engine_service.strategies.sample import advance, prefill
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from engine_service.output.stream import FinishReason, Logprobs
 from engine_service.request.branch import Branch
+from engine_service.request.forward import Logits, OutOfCapacity, Steps
 from engine_service.request.request import Request
-from engine_service.request.work import Candidate, Logits, OutOfCapacity, Rank, Steps
+from engine_service.request.work import Candidate, Rank
 from tandem.errors import FieldError
 
 

@@ -7,8 +7,9 @@ from collections import defaultdict
 from engine_service.cache.prompt import Prompt
 from engine_service.cache.sequence import Sequence
 from engine_service.request.branch import Branch
+from engine_service.request.forward import Forward, Steps
 from engine_service.request.request import Host, Request
-from engine_service.request.work import Forward, Likeliest, Steps
+from engine_service.request.work import Likeliest
 
 
 class Acceptance:

@@ -1,8 +1,9 @@
 """Greedy decoding and sampling."""
 
 from engine_service.request.branch import Branch
+from engine_service.request.forward import Logits, Steps
 from engine_service.request.request import Request
-from engine_service.request.work import Choice, Choose, Extend, Logits, Steps
+from engine_service.request.work import Choice, Choose, Extend
 
 
 def sample(request: Request) -> Steps[None]:

@@ -1,47 +1,18 @@
-"""Reads a checkpoint's tensors and hands them to the kernels."""
+"""Hands a source's tensors to the kernels, which pack them for their arithmetic."""
 
-import copy
-from collections.abc import Sequence
-from pathlib import Path
+import dataclasses
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from engine_service.kernels.interface import Activation, Kernels, Linear, Norm
+from engine_service.weights.source import WeightSource
 from tandem.checkpoint import Checkpoint
 from tandem.errors import StartupError
 
-_ACTIVATIONS = {
-    "relu": Activation.RELU,
-    "silu": Activation.SILU,
-    "swish": Activation.SILU,
-    "gelu": Activation.GELU,
-    "gelu_new": Activation.GELU_TANH,
-    "gelu_fast": Activation.GELU_TANH,
-    "gelu_pytorch_tanh": Activation.GELU_TANH,
-}
-_ALL = slice(None)
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-
-
-def activation_named(name: str) -> Activation:
-    if name not in _ACTIVATIONS:
-        raise StartupError(
-            f"The model cannot be served: its activation {name!r} is not one of {', '.join(_ACTIVATIONS)}"
-        )
-    return _ACTIVATIONS[name]
-
-
-def weight_files(checkpoint: Checkpoint) -> list[Path]:
-    shards = sorted(set(checkpoint.read_json("model.safetensors.index.json").get("weight_map", {}).values()))
-    single = checkpoint.folder / "model.safetensors"
-    files = [single] if single.is_file() or not shards else [checkpoint.folder / shard for shard in shards]
-    for file in files:
-        if not file.is_file():
-            raise StartupError(f"{checkpoint.name} has no {file.name}; only safetensors weights can be served")
-    return files
 
 
 class Shard(NamedTuple):
@@ -50,50 +21,47 @@ class Shard(NamedTuple):
     rank: int = 0
     ranks: int = 1
 
-    def part(self, count: int, width: int = 1) -> slice:
-        """This rank's share of `count` things that are each `width` wide. Lower ranks take any that are left over."""
-        first, end = (-(-rank * count // self.ranks) for rank in (self.rank, self.rank + 1))
-        return slice(first * width, end * width)
+    def count(self, units: int) -> int:
+        """How many of so many heads or neurons this rank takes."""
+        own = self.part(units, units)
+        return int(own.stop - own.start)
+
+    def part(self, size: int, units: int) -> slice:
+        """This rank's part of `size` rows that make up `units` equal units. Lower ranks take any that are left over."""
+        first, end = (-(-rank * units // self.ranks) for rank in (self.rank, self.rank + 1))
+        return slice(first * size // units, end * size // units)
 
 
+@dataclass(frozen=True)
 class Weights:
     """The tensors under one prefix of their names."""
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, shard: Shard) -> None:
-        self.kernels, self.shard = kernels, shard
-        self._model, self._prefix = checkpoint.name, ""
-        self._files: dict[str, Path] = {}
-        for file in weight_files(checkpoint):
-            try:
-                with safe_open(file, "pt") as tensors:
-                    self._files |= dict.fromkeys(tensors.keys(), file)
-            except SafetensorError as error:
-                raise StartupError(f"{file} is damaged: {error}") from error
+    checkpoint: Checkpoint
+    source: WeightSource
+    kernels: Kernels
+    shard: Shard = field(default_factory=Shard)
+    prefix: str = ""
 
     def __contains__(self, name: str) -> bool:
-        return self._prefix + name in self._files
+        return self.prefix + name in self.source.places
 
     def under(self, prefix: str) -> "Weights":
-        part = copy.copy(self)
-        part._prefix = f"{self._prefix}{prefix}."
-        return part
+        return dataclasses.replace(self, prefix=f"{self.prefix}{prefix}.")
 
     def body(self, prefix: str) -> "Weights":
         """A checkpoint saved without its head lacks the body's prefix."""
         part = self.under(prefix)
-        return part if part.names() else self
+        return part if any(name.startswith(part.prefix) for name in self.source.places) else self
 
-    def names(self) -> list[str]:
-        return [name.removeprefix(self._prefix) for name in self._files if name.startswith(self._prefix)]
+    def refusal(self, reason: str) -> StartupError:
+        return StartupError(f"{self.checkpoint.name} cannot be served: {reason}")
 
     def tensor(self, name: str) -> Tensor:
         if name not in self:
-            raise StartupError(f"{self._model} cannot be served: its weights lack {self._prefix}{name}")
-        # Opened anew each time: pages of a file that stays mapped would count as resident memory.
-        with safe_open(self._files[self._prefix + name], "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(self._prefix + name)
+            raise self.refusal(f"its weights lack {self.prefix}{name}")
+        tensor = self.source.read(self.prefix + name)
         if tensor.dtype not in _FLOAT_TYPES:
-            raise StartupError(f"{self._model} cannot be served: {name} is stored as {tensor.dtype}, not as floats")
+            raise self.refusal(f"{name} is stored as {tensor.dtype}, not as floats")
         return tensor
 
     def floats(self, name: str) -> Tensor:
@@ -113,27 +81,41 @@ class Weights:
         activation: Activation = Activation.NONE,
         gated: bool = False,
         transposed: bool = False,
-        outputs: Sequence[slice] | None = None,
-        inputs: slice = _ALL,
+        split: int = 1,
     ) -> Linear:
-        """Projections of one input become one product. A rank takes some `outputs` of each, or some `inputs`."""
+        """Projections of one input become one product. The ranks share out the `split` units of each one's outputs."""
         parts, biases = [], []
-        for name, rows in zip(names, outputs or [_ALL] * len(names), strict=True):
-            weight = self.tensor(f"{name}.weight")
-            parts.append((weight.T if transposed else weight)[rows, inputs])
-            # The ranks' shares of the inputs are summed, so only the first may add the bias.
-            has_bias = f"{name}.bias" in self and not inputs.start
-            biases.append(self.tensor(f"{name}.bias")[rows].float() if has_bias else torch.zeros(len(parts[-1])))
-        bias = torch.cat(biases)
-        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+        for name in names:
+            weight = self.tensor(f"{name}.weight").T if transposed else self.tensor(f"{name}.weight")
+            own = self.shard.part(len(weight), split)
+            parts.append(weight[own])
+            biases.append(self._bias(name, len(weight))[own])
+        weight, bias = torch.cat(parts) if len(parts) > 1 else parts[0], torch.cat(biases)
         return self.kernels.pack(weight, bias if bias.any() else None, activation, gated)
+
+    def joining_linear(self, name: str, *, split: int) -> Linear:
+        """A projection of what a `linear` with this `split` gives. The ranks' results are summed."""
+        if self.shard.ranks == 1:
+            return self.linear(name)
+        weight = self.tensor(f"{name}.weight")
+        own, bias = self.shard.part(weight.shape[1], split), self._bias(name, len(weight))
+        adds_bias = self.shard.rank == 0 and bias.any()
+        return dataclasses.replace(self.kernels.pack(weight[:, own], bias if adds_bias else None), rank=self.shard.rank)
 
     def embedding_and_head(
         self, table: Tensor, *, tied: bool, bias: Tensor | None = None, name: str = "lm_head"
     ) -> tuple[Linear, Linear]:
         """As in transformers, a head of its own wins over a configuration that calls it tied."""
         head = self.tensor(f"{name}.weight") if not tied or f"{name}.weight" in self else table
+        if len(table) != self.checkpoint.text_config.vocab_size or head.shape != table.shape:
+            raise self.refusal("the shapes of its embeddings and its head do not match its config.json")
+        if self.shard.rank:
+            # Only the first rank embeds tokens and computes logits.
+            table, head = table[:1], head[:1]
         embedding = self.kernels.pack_embedding(table)
         if bias is None and self.kernels.packs_as_embedding and (head is table or torch.equal(head, table)):
             return embedding, embedding
         return embedding, self.kernels.pack(head, bias)
+
+    def _bias(self, name: str, outputs: int) -> Tensor:
+        return self.tensor(f"{name}.bias").float() if f"{name}.bias" in self else torch.zeros(outputs)

@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 
 from engine_service.kernels.cuda.kernels import CudaKernels
 from engine_service.kernels.interface import Activation
-from tests.support.kernel_cases import ATTENTION_CASES, run_attention, run_linear
+from tests.support.kernel_cases import ATTENTION_CASES, run_attention, run_linear, run_normalize
 
 _SHARED_MEMORY_BYTES = 227 * 1024
 
@@ -31,6 +31,9 @@ def main():
     half, int8 = (CudaKernels(torch.bfloat16, int8=flag, device="cpu") for flag in (False, True))
     run_attention(half, [300], [[299], [300]], heads=32, kv_heads=8, head_dim=128, rotates=True, norms=True)
     run_attention(half, [3], [[3]], quantized=True, biased=True, **ATTENTION_CASES["window and cap"])
+    run_attention(half, [3], [[3]], heads=4, kv_heads=1, head_dim=256, window=512, rotates=True, norms=True)
+    run_normalize(half, slice(2), 640, "rms")
+    run_linear(half, slice(1), activation=Activation.TANH)
     for kernels in (half, int8):
         for rows in (1, 5):
             run_linear(kernels, slice(rows), activation=Activation.SILU, gated=True, norm="rms")

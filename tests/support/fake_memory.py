@@ -1,13 +1,15 @@
 """A KV cache of plain values: each slot holds the tokens that it was computed from, so any mix-up shows."""
 
-from collections import Counter, OrderedDict
+from collections import Counter
 
 from engine_service.cache.pool import BLOCK_TOKENS, Storage
 
 
 class FakeMemory(Storage):
-    def __init__(self, tier_blocks=0):
-        self.blocks, self.tier, self.tier_blocks, self.restored = {}, OrderedDict(), tier_blocks, 0
+    shrinks = True
+
+    def __init__(self, tier_slots=0):
+        self.blocks, self.tier, self.tier_slots, self.rows_run = {}, [None] * tier_slots, tier_slots, 0
 
     def copy(self, source, target):
         self.blocks[target] = dict(self.blocks[source])
@@ -15,44 +17,66 @@ class FakeMemory(Storage):
     def prepare(self, block):
         self.blocks[block] = {}
 
-    def save(self, block, key):
-        if self.tier_blocks:
-            self.tier[key] = self.blocks[block]
-            if len(self.tier) > self.tier_blocks + 1:
-                self.tier.popitem(last=False)
-        self.blocks[block] = {}
+    def give_back(self):
+        self.blocks.clear()
 
-    def holds(self, key):
-        if key in self.tier:
-            self.tier.move_to_end(key)
-        return key in self.tier
+    def save(self, block, slot):
+        self.tier[slot], self.blocks[block] = self.blocks[block], {}
 
-    def restore(self, key, block):
-        self.blocks[block] = dict(self.tier[key])
-        self.restored += 1
+    def restore(self, slot, block):
+        self.blocks[block] = dict(self.tier[slot])
 
     def run(self, sequence, start, end):
-        """As a step does: reads all that is before the chunk, and writes the chunk."""
+        """As a step does: reads all that the chunk attends to, and writes the chunk."""
         self.check(sequence, start)
         if sequence.source is not None:
             self.check(sequence.source, len(sequence.source.tokens))
-        for index in range(start, end):
-            self.blocks[sequence.blocks[index // BLOCK_TOKENS]][index % BLOCK_TOKENS] = _content(sequence, index)
+        for group, table in enumerate(sequence.tables):
+            for index in range(start, end):
+                block = _block(table, index)
+                assert not sequence.lane.pool.is_shared(block)
+                self.blocks[block][index % BLOCK_TOKENS] = _content(sequence, group, index)
+        self.rows_run += end - start
 
-    def check(self, sequence, count):
-        for index in range(count):
-            assert self.blocks[sequence.blocks[index // BLOCK_TOKENS]][index % BLOCK_TOKENS] == _content(
-                sequence, index
-            )
+    def check(self, sequence, row):
+        """That all is there which this row attends to."""
+        for group, table in enumerate(sequence.tables):
+            for index in range(max(row + 1 - table.window, 0) if table.window else 0, row):
+                assert self.blocks[_block(table, index)][index % BLOCK_TOKENS] == _content(sequence, group, index)
 
 
-def _content(sequence, index):
+def _block(table, index):
+    assert index // BLOCK_TOKENS >= table.first
+    return table.blocks[index // BLOCK_TOKENS - table.first]
+
+
+def _content(sequence, group, index):
     seen = sequence.tokens if sequence.lane.indivisible else sequence.tokens[: index + 1]
-    return sequence.prompt.scope, sequence.source and tuple(sequence.source.tokens), tuple(seen), index
+    return sequence.prompt.scope, sequence.source and tuple(sequence.source.tokens), tuple(seen), group, index
+
+
+def blocks_of(sequence):
+    return [block for table in sequence.tables for block in table.blocks]
 
 
 def check_accounting(pool, sequences):
-    references = Counter(block for sequence in sequences for block in sequence.blocks)
+    """Every block is held as often as the sequences list it, or is idle, or is free: one of the three."""
+    references = Counter(block for sequence in sequences for block in blocks_of(sequence))
+    assert pool._references == [references[block] for block in range(pool.capacity)]
+    assert sorted([*references, *pool._idle, *pool._free]) == list(range(pool.capacity))
     assert pool.held == len(references)
-    assert pool.available + pool.held == pool.capacity
-    assert all(pool.is_shared(block) == (count > 1) for block, count in references.items())
+    assert all(len(blocks_of(sequence)) <= sequence.lane.most_blocks() for sequence in sequences)
+
+
+def compute(memory, job, sequences, keep=1):
+    """Runs the sequences to their ends with no scheduler, a step at a time. Returns whether the pool held them."""
+    job.want(sequences, keep)
+    while job.reserve(spare=0):
+        if not job.pending:
+            return True
+        sequence = job.pending[0]
+        end = min(len(sequence.tokens), sequence.reserved, sequence.cached + sequence.lane.step_rows)
+        assert end > sequence.cached
+        memory.run(sequence, sequence.cached, end)
+        sequence.advance(end)
+    return False

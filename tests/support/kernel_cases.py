@@ -4,13 +4,16 @@ import dataclasses
 
 import torch
 
+from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BlockPool, Storage
 from engine_service.cache.prompt import Prompt
-from engine_service.cache.sequence import Lane, SequenceSet
+from engine_service.cache.sequence import SequenceSet
 from engine_service.kernels.interface import Activation, Attention, Norm
-from engine_service.kernels.paging import KVLayout, RowBuffers
+from engine_service.kernels.layout import KVLayout, LayerCache
+from engine_service.kernels.paging import RowBuffers
 from engine_service.runtime.packing import pack
-from engine_service.scheduling.scheduler import Chunk
+from engine_service.scheduling.job import Job
+from engine_service.scheduling.plan import Chunk
 
 LINEAR_CASES = {
     "plain": {},
@@ -18,6 +21,7 @@ LINEAR_CASES = {
     "gated with bias": {"activation": Activation.GELU_TANH, "gated": True, "bias": True, "stored": torch.float16},
     "layer norm": {"activation": Activation.GELU, "norm": "layer", "bias": True, "stored": torch.float32},
     "residual": {"residual": True},
+    "capped": {"activation": Activation.TANH, "norm": "rms"},
     "relu": {"activation": Activation.RELU, "residual": True, "bias": True},
 }
 ATTENTION_CASES = {
@@ -52,10 +56,18 @@ def run_linear(
     return kernels.linear(x, layer, norm and _norm(kernels, inputs, norm, 3), added if residual else None).float().cpu()
 
 
-def run_attention(kernels, lengths, steps, *, quantized=False, rotates=False, norms=False, biased=False, **values):
+def run_normalize(kernels, rows, width, kind):
+    x, added = (_values(300, width, seed=seed)[rows].to(kernels.device, kernels.dtype) for seed in (1, 2))
+    return kernels.normalize(x, _norm(kernels, width, kind, 3), added).float().cpu()
+
+
+def run_attention(
+    kernels, lengths, steps, *, heads, kv_heads, head_dim, window=0, quantized=False, rotates=False, norms=False,
+    biased=False, **values,
+):  # fmt: skip
     """Each step lists how far each sequence gets. Returns each sequence's results."""
-    attention = Attention(layer=1, scale=values["head_dim"] ** -0.5, **values)
-    heads, kv_heads, dim, device = attention.heads, attention.kv_heads, attention.head_dim, kernels.device
+    cache, dim, device = LayerCache(kv_heads, head_dim, window), head_dim, kernels.device
+    attention = Attention(cache, heads, scale=dim**-0.5, **values)
     if rotates:
         angles = _values(400, dim // 2, seed=4).to(device)
         attention = dataclasses.replace(attention, rotation=torch.cat([angles.cos(), angles.sin()], dim=1))
@@ -66,36 +78,39 @@ def run_attention(kernels, lengths, steps, *, quantized=False, rotates=False, no
         bias = _values(heads, 19, seed=9)[:, torch.arange(-16, 35).clamp(0, 18)]
         attention = dataclasses.replace(attention, distance_bias=bias.to(device).contiguous())
 
-    layout = KVLayout(2, heads, kv_heads, dim, torch.int8 if quantized else kernels.dtype)
+    # Other layers put it inside a block and, if it has a window, in the second table.
+    others = [LayerCache(kv_heads, dim), LayerCache(kv_heads, dim), LayerCache(kv_heads, dim, window)]
+    layout = KVLayout([*others, cache], torch.int8 if quantized else kernels.dtype)
     # All ones is NaN in every float type, so reading what was never written shows.
     pool = torch.full((80, layout.block_bytes), 255, dtype=torch.uint8, device=device)
     buffers = RowBuffers(layout, pool, 512, 512)
-    lane = Lane(BlockPool(80, Storage()), 512, 512)
+    lane = Lane(BlockPool(80, Storage()), 512, 512, layout.windows)
     lane.encoder = Lane(lane.pool, 512, 512, indivisible=True)
 
     def load(chunks):
-        rows = sum(chunk.end - chunk.start for chunk in chunks)
-        pack(chunks, rows, buffers, kernels.tile_rows(layout, rows))
-        return buffers.rows(rows)
+        return buffers.rows(pack(chunks, buffers, lambda rows: kernels.tile_rows(heads // kv_heads, rows)).rows)
 
-    sequences, source = SequenceSet(), Prompt([0] * 45) if attention.reads_source else None
-    opened = [sequences.open(lane, Prompt([0] * length, source=source)) for length in lengths]
-    for sequence in sequences.members:
-        sequence.reserve(len(sequence.tokens), {})
+    job, source = Job(SequenceSet()), Prompt([0] * 45) if attention.reads_source else None
+    opened = [job.sequences.open(lane, Prompt([0] * length, source=source)) for length in lengths]
+    job.want(opened, keep=1)
+    assert job.reserve(spare=0)
     if source:
         kv = _values(45, 2 * kv_heads * dim, seed=10).to(device, kernels.dtype)
-        kernels.store_kv(kv, 1, load([Chunk(opened[0].source, 0, 45, 0)]))
-    width = (heads if source else heads + 2 * kv_heads) * dim
+        kernels.store_kv(kv, cache, load([Chunk(opened[0].source, 0, 45, 0)]))
+    width = attention.input_width
     inputs = {sequence: _values(len(sequence.tokens), width, seed=len(sequence.tokens)) for sequence in opened}
     results = {sequence: [] for sequence in opened}
     for before, after in zip([[0] * len(lengths), *steps], steps, strict=False):
         chunks = [Chunk(*part, 0) for part in zip(opened, before, after, strict=True) if part[1] < part[2]]
         qkv = torch.cat([inputs[chunk.sequence][chunk.start : chunk.end] for chunk in chunks]).to(device, kernels.dtype)
-        parts = kernels.paged_attention(qkv, attention, load(chunks)).split(
-            [chunk.end - chunk.start for chunk in chunks]
-        )
+        parts = kernels.attention(qkv, attention, load(chunks)).split([chunk.end - chunk.start for chunk in chunks])
         for chunk, part in zip(chunks, parts, strict=True):
             results[chunk.sequence].append(part.float().cpu())
+            chunk.sequence.advance(chunk.end)
+            # What has left the window is as good as never written.
+            held = {block for table in chunk.sequence.tables for block in table.blocks}
+            chunk.sequence.slide(keep=0)
+            pool[list(held.difference(*(table.blocks for table in chunk.sequence.tables)))] = 255
     return [torch.cat(parts) for parts in results.values()]
 
 

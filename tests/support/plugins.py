@@ -1,5 +1,8 @@
 """Plugins for the tests: some of transformers' own classes, and some that misbehave."""
 
+import contextlib
+import dataclasses
+import itertools
 import sys
 import time
 
@@ -68,6 +71,27 @@ def _faulty(request, fault):
     )
 
 
+def _counting(every):
+    """Keeps state: it favours token 7 at every so many calls."""
+    calls = itertools.count(1)
+    return lambda _ids, scores: scores.index_fill(1, torch.tensor(7), 100.0) if next(calls) % every == 0 else scores
+
+
+def _spoiling(request, kind):
+    """Yields work that passes the engine's checks, and raises in the middle of a selection. It goes on regardless."""
+    branch = request.branch()
+    for _ in range(request.lengths.most):
+        logits = yield from request.logits([branch])
+        options = dataclasses.replace(request.options, do_sample=True, top_p="most")
+        with contextlib.suppress(TypeError):
+            if kind == "choose":
+                yield api.Choose(request.derive(options=options), [branch], logits)
+            else:
+                yield api.Rank(request.derive(options=options), [branch], logits, [0.0], count=2)
+            raise AssertionError("the selection should have failed")
+        branch.append(5)
+
+
 def register(plugins):
     plugins.add_logits_processor("top_k", transformers.TopKLogitsWarper)
     plugins.add_logits_processor("no_repeat", transformers.NoRepeatNGramLogitsProcessor)
@@ -88,3 +112,6 @@ def register(plugins):
     plugins.add_strategy("extend", _extend)
     plugins.add_strategy("second_best", _second_best)
     plugins.add_strategy("faulty", _faulty)
+    plugins.add_strategy("spoiling", _spoiling)
+    plugins.add_logits_processor("counting", _counting)
+    plugins.add_logits_processor("flat", lambda: lambda _ids, scores: torch.zeros_like(scores))

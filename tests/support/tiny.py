@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 BOS, EOS, PAD = 0, 1, 2
 VOCAB_SIZE = 331
+IMAGE = 330
 CONTEXT = 256
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
@@ -33,6 +34,17 @@ def _rope(kind, **values):
 
 
 _SHORT = {"original_max_position_embeddings": 64}
+_GPT = _SPECIAL | {"n_embd": 60, "n_layer": 2, "n_head": 3, "n_positions": CONTEXT, "initializer_range": 0.2}
+_MIXED = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = DECODER | _MIXED | {"head_dim": 18, "query_pre_attn_scalar": 24}
+_GEMMA3_LAYERS = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+    },
+}
 # name: (model type, configuration, the type that the weights are stored in)
 CAUSAL = {
     "llama": ("llama", DECODER | {"tie_word_embeddings": True}, torch.bfloat16),
@@ -49,27 +61,20 @@ CAUSAL = {
         torch.bfloat16,
     ),
     "qwen3": ("qwen3", DECODER | {"head_dim": 22, "num_key_value_heads": 6}, torch.bfloat16),
-    "gpt2": (
-        "gpt2",
-        _SPECIAL | {"n_embd": 60, "n_layer": 2, "n_head": 3, "n_positions": CONTEXT, "initializer_range": 0.2},
-        torch.float32,
-    ),
+    # Saved with the model type `mistral`, which transformers reads as this one.
+    "ministral": ("ministral", DECODER | _MIXED | {"head_dim": 12}, torch.float32),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 7.0}, torch.float32),
+    "gemma3": ("gemma3_text", _GEMMA | _GEMMA3_LAYERS, torch.bfloat16),
+    "gpt2": ("gpt2", _GPT, torch.float32),
 }
 
 
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 41}
 # Families with no file of their own.
 GENERIC = {
-    "gemma2": (
-        "gemma2",
-        DECODER | {"head_dim": 16, "sliding_window": 11, "attn_logit_softcapping": 2.0},
-        torch.float32,
-    ),
-    "gemma3": (
-        "gemma3_text",
-        DECODER | {"head_dim": 16, "sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"]},
-        torch.bfloat16,
-    ),
+    "gpt-neox": ("gpt_neox", DECODER, torch.float16),
+    "gpt-j": ("gptj", _GPT | {"rotary_dim": 8}, torch.float32),
+    "gpt-bigcode": ("gpt_bigcode", _GPT, torch.float32),
     "phi": ("phi", DECODER, torch.float16),
     "phi3": ("phi3", DECODER | {"sliding_window": 13}, torch.bfloat16),
     "olmo2": ("olmo2", DECODER, torch.bfloat16),
@@ -100,6 +105,23 @@ _OTHERS = {
     "llama-uneven": (
         "llama",
         DECODER | {"num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True},
+        torch.float32,
+    ),
+    # As in the real ones, five layers in six have a window.
+    "gemma3-long": (
+        "gemma3_text",
+        DECODER | {"head_dim": 16, "num_hidden_layers": 6, "sliding_window": 64, "max_position_embeddings": 2048},
+        torch.bfloat16,
+    ),
+    "idefics3": (
+        "idefics3",
+        {
+            "text_config": DECODER | {"model_type": "llama"},
+            "vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "image_size": 16}
+            | {"num_attention_heads": 2, "patch_size": 4},
+            "image_token_id": IMAGE,
+            "pad_token_id": PAD,
+        },
         torch.float32,
     ),
     "mamba": ("mamba", _SPECIAL | {"hidden_size": 16, "num_hidden_layers": 1}, torch.float32),
@@ -140,14 +162,16 @@ def save_tiny(name, folder):
     config = transformers.AutoConfig.for_model(model_type, **values)
     has_encoder = getattr(config, "is_encoder_decoder", False)
     torch.manual_seed(0)
-    model = (transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM).from_config(
-        config
-    )
+    kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+    model = (transformers.AutoModelForImageTextToText if name == "idefics3" else kind).from_config(config)
     if name == "marian":
         model.final_logits_bias.normal_()
     # The small shard size spreads every model over several files.
     randomize(model).to(dtype).save_pretrained(folder, max_shard_size="100KB")
     byte_level_tokenizer().save_pretrained(folder)
+    if name == "ministral":
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"model_type": "mistral"}))
     return folder
 
 

@@ -60,7 +60,7 @@ def load_library(instruction_set: str) -> ctypes.CDLL:
     digest = hashlib.sha256(repr((flags, platform.system(), platform.libc_ver())).encode())
     for source in sorted(_SOURCES.iterdir()):
         digest.update(source.read_bytes())
-    name = f"{instruction_set}-{digest.hexdigest()[:16]}.so"
+    name = f"{instruction_set}-{digest.hexdigest()[:16]}"
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tandem"
     try:
         return _load_or_compile(folder / name, flags)
@@ -70,17 +70,24 @@ def load_library(instruction_set: str) -> ctypes.CDLL:
             return _load_or_compile(Path(scratch) / name, flags)
 
 
-def _load_or_compile(path: Path, flags: list[str]) -> ctypes.CDLL:
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
+def _load_or_compile(stem: Path, flags: list[str]) -> ctypes.CDLL:
+    """A library's name ends in a hash of its bytes, as loading one that is cut short would kill the process."""
+    path = next((path for path in stem.parent.glob(f"{stem.name}-*.so") if path == _path_for(stem, path)), None)
+    if path is None:
+        stem.parent.mkdir(parents=True, exist_ok=True)
         # Renamed into place, so that an engine starting beside this one never loads half a file.
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            _compile(Path(scratch) / path.name, flags)
-            (Path(scratch) / path.name).replace(path)
+        with tempfile.TemporaryDirectory(dir=stem.parent) as scratch:
+            built = Path(scratch) / "kernels.so"
+            _compile(built, flags)
+            path = built.replace(_path_for(stem, built))
     library = ctypes.CDLL(str(path))
     library.tandem_run.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_int]
     library.tandem_run.restype = library.tandem_set_threads.restype = None
     return library
+
+
+def _path_for(stem: Path, library: Path) -> Path:
+    return stem.with_name(f"{stem.name}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so")
 
 
 def _compile(output: Path, flags: list[str]) -> None:

@@ -9,7 +9,8 @@ from engine_service.kernels.cpu import ops, panels
 from engine_service.kernels.cpu.build import load_library, reads_faster_from_many_places
 from engine_service.kernels.cpu.program import Call, Program
 from engine_service.kernels.host_memory import HugePageArena
-from engine_service.kernels.interface import Activation, Attention, Kernels, Layers, Linear, Norm, Step
+from engine_service.kernels.interface import Activation, Attention, Kernels, Layers, Linear, Norm, Step, check_width
+from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows, RowBuffers
 
 
@@ -48,21 +49,20 @@ class CpuKernels(Kernels):
     def embed(self, table: Linear, ids: Tensor) -> Tensor:
         return panels.read_rows(table, ids, self._lanes)
 
-    def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        _check_width(x, layer.in_features)
-        extra = {} if residual is None else {"residual": _check_width(residual, layer.out_features)}
-        return self._call(ops.linear_op(layer, norm), x, layer.out_features, **extra)
+    def product(self, x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None) -> Tensor:
+        check_width(x, layer.in_features)
+        return self._call(ops.linear_op(layer, norm), x, layer.out_features, residual)
 
-    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._call(ops.normalize_op(norm), _check_width(x, len(norm.weight)), x.shape[1])
+    def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        check_width(x, len(norm.weight))
+        return self._call(ops.normalize_op(norm), x, x.shape[1], residual)
 
-    def paged_attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
-        stored_heads = 0 if attention.reads_source else 2 * attention.kv_heads
-        _check_width(qkv, (attention.heads + stored_heads) * attention.head_dim)
-        return self._call(ops.attention_op(attention, rows), qkv, attention.heads * attention.head_dim)
+    def attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
+        check_width(qkv, attention.input_width)
+        return self._call(ops.attention_op(attention, rows), qkv, attention.output_width)
 
-    def store_kv(self, kv: Tensor, layer: int, rows: PagedRows) -> None:
-        self.paged_attention(kv, Attention(layer, 0, rows.layout.kv_heads, rows.layout.head_dim, scale=1.0), rows)
+    def store_kv(self, kv: Tensor, cache: LayerCache, rows: PagedRows) -> None:
+        self.attention(kv, Attention(cache, heads=0, scale=1.0), rows)
 
     def sum_ranks(self, x: Tensor) -> Tensor:
         if self._trace is None:
@@ -74,15 +74,19 @@ class CpuKernels(Kernels):
         source = torch.empty(1, width, device="meta")
         calls = self._trace = []
         try:
-            result = layers(source, buffers.rows(buffers.max_rows))
+            result = layers(self, source, buffers.rows(buffers.max_rows))
         finally:
             self._trace = None
         return Program(self._library, calls, source, result, buffers.max_rows)
 
-    def _call(self, op: ctypes.Structure, x: Tensor, width: int, **others: Tensor) -> Tensor:
+    def _call(self, op: ctypes.Structure, x: Tensor, width: int, residual: Tensor | None = None) -> Tensor:
+        check_width(residual, width)
         output = x.new_empty(x.shape[0], width)
-        activations = {"input": x.contiguous(), **{name: value.contiguous() for name, value in others.items()}}
-        activations["output"] = output
+        activations = {"input": x.contiguous(), "output": output}
+        if residual is not None:
+            activations["residual"] = residual.contiguous()
+        if any(value.dtype != torch.float32 or value.ndim != 2 for value in activations.values()):
+            raise ValueError("the CPU kernels take rows of float32")
         if self._trace is not None:
             self._trace.append(Call(op, activations))
             return output
@@ -90,10 +94,3 @@ class CpuKernels(Kernels):
             setattr(op, name, value.data_ptr())
         self._library.tandem_run(ctypes.byref(ctypes.c_void_p(ctypes.addressof(op))), 1, x.shape[0])
         return output
-
-
-def _check_width(x: Tensor, width: int) -> Tensor:
-    """Native code would read past a tensor of another shape."""
-    if x.shape[1:] != (width,) or x.dtype != torch.float32:
-        raise ValueError(f"expected float32 rows of {width}, got {x.dtype} {tuple(x.shape)}")
-    return x

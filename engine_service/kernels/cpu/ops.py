@@ -37,7 +37,7 @@ class _LinearOp(Structure):
 
 
 class _NormalizeOp(Structure):
-    _fields_ = _fields((c_int64, "kind"), (c_void_p, "input output"), (c_int64, "width"), (_Norm, "norm"))
+    _fields_ = _fields((c_int64, "kind"), (c_void_p, "input output residual"), (c_int64, "width"), (_Norm, "norm"))
 
 
 class _AttentionOp(Structure):
@@ -80,20 +80,21 @@ def normalize_op(norm: Norm) -> Structure:
 
 
 def attention_op(attention: Attention, rows: PagedRows) -> Structure:
-    layout, source = rows.layout, attention.reads_source
+    layout, cache = rows.layout, attention.cache
+    table_starts, lengths = attention.tables_of(rows)
     return _AttentionOp(
         kind=_ATTENTION,
-        layer_start=rows.pool.data_ptr() + attention.layer * layout.kv_heads * layout.head_bytes,
+        layer_start=rows.pool.data_ptr() + layout.places[cache].offset,
         block_bytes=layout.block_bytes,
-        head_bytes=layout.head_bytes,
+        head_bytes=layout.head_bytes(cache),
         quantized=layout.quantized,
         heads=attention.heads,
-        kv_heads=attention.kv_heads,
-        head_dim=attention.head_dim,
-        padded_dim=layout.padded_dim,
-        stores=not source,
+        kv_heads=cache.kv_heads,
+        head_dim=cache.head_dim,
+        padded_dim=cache.padded_dim,
+        stores=not attention.reads_source,
         causal=attention.causal,
-        window=attention.window,
+        window=cache.window,
         scale=attention.scale,
         soft_cap=attention.soft_cap,
         distance_bias=_address(attention.distance_bias),
@@ -104,6 +105,6 @@ def attention_op(attention: Attention, rows: PagedRows) -> Structure:
         tables=rows.tables.data_ptr(),
         positions=rows.positions.data_ptr(),
         indexes=rows.indexes.data_ptr(),
-        table_starts=(rows.source_starts if source else rows.table_starts).data_ptr(),
-        lengths=(rows.source_lengths if source else rows.lengths).data_ptr(),
+        table_starts=table_starts.data_ptr(),
+        lengths=lengths.data_ptr(),
     )

@@ -64,7 +64,9 @@ def attention_kernel(
     inside = (m < count * GROUP)[:, None] & (d < DIM)[None, :]
     q = tl.load(queries + query_number[:, None] * DIM + d[None, :], inside, 0.0)
 
-    begin = tl.maximum(first_index + 1 - WINDOW, 0) // BLOCK_N * BLOCK_N if WINDOW > 0 else 0
+    # The table may have no blocks before that of the earliest key in the window.
+    earliest = tl.maximum(first_index + 1 - WINDOW, 0) if WINDOW > 0 else 0
+    begin = earliest // BLOCK_N * BLOCK_N
     end = first_index + count if CAUSAL else tl.load(lengths + first_row)
     if SPLITS > 1:
         share = tl.cdiv(end - begin, SPLITS * BLOCK_N) * BLOCK_N
@@ -76,7 +78,7 @@ def attention_kernel(
     mixed = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for first_key in range(begin, end, BLOCK_N):
         key = first_key + tl.arange(0, BLOCK_N)
-        stored = key < end
+        stored = (key >= earliest) & (key < end)
         head_start = tl.load(table + key // TOKENS, stored, 0).to(tl.int64) * BLOCK_STRIDE + kv_head * HEAD_STRIDE
         at = pool + (head_start + key % TOKENS * PADDED_DIM)[:, None] + d[None, :]
         readable = stored[:, None] & (d < DIM)[None, :]
@@ -136,20 +138,20 @@ def tile_queries(group: int, rows: int) -> int:
 
 
 def attend(queries: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
-    count, heads, dim = len(queries), attention.heads, attention.head_dim
-    group, block_d = heads // attention.kv_heads, max(16, triton.next_power_of_2(dim))
-    splits = _split_count(count * attention.kv_heads)
+    cache = attention.cache
+    count, heads, dim = len(queries), attention.heads, cache.head_dim
+    group, block_d = heads // cache.kv_heads, max(16, triton.next_power_of_2(dim))
+    splits = _split_count(count * cache.kv_heads)
     out = torch.empty_like(queries)
     parts = queries.new_empty(count * heads * splits * dim, dtype=torch.float32) if splits > 1 else out
     log_totals = queries.new_empty(count * heads * splits, dtype=torch.float32) if splits > 1 else None
-    spans = (rows.source_starts, rows.source_lengths) if attention.reads_source else (rows.table_starts, rows.lengths)
     reach = 0 if attention.distance_bias is None else attention.distance_bias.shape[1] // 2
     # Wide heads would otherwise outgrow shared memory.
     block_n = 64 if block_d * queries.element_size() <= 256 else 32
-    attention_kernel[(attention.kv_heads, count, splits)](
-        *(queries, parts, log_totals, *layer_views(attention.layer, rows), rows.tables, rows.indexes, *spans),
-        *(rows.tile_starts, rows.tile_counts, attention.distance_bias, attention.scale, *strides(rows)),
-        *(group, heads, dim, attention.causal, attention.window, attention.soft_cap, reach, splits),
+    attention_kernel[(cache.kv_heads, count, splits)](
+        *(queries, parts, log_totals, *layer_views(cache, rows), rows.tables, rows.indexes, *attention.tables_of(rows)),
+        *(rows.tile_starts, rows.tile_counts, attention.distance_bias, attention.scale, *strides(cache, rows)),
+        *(group, heads, dim, attention.causal, cache.window, attention.soft_cap, reach, splits),
         *(tile_queries(group, count), block_n, block_d),
         num_warps=4,
         num_stages=3,

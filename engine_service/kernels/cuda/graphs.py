@@ -5,7 +5,7 @@ import bisect
 import torch
 from torch import Tensor
 
-from engine_service.kernels.interface import Layers
+from engine_service.kernels.interface import Kernels, Layers
 from engine_service.kernels.paging import RowBuffers
 
 
@@ -20,9 +20,9 @@ def row_buckets(max_rows: int) -> list[int]:
 
 
 class GraphedStep:
-    def __init__(self, layers: Layers, buffers: RowBuffers, width: int, dtype: torch.dtype) -> None:
+    def __init__(self, kernels: Kernels, layers: Layers, buffers: RowBuffers, width: int) -> None:
         self._buckets = row_buckets(buffers.max_rows)
-        self._hidden = torch.zeros(buffers.max_rows, width, dtype=dtype, device=buffers.pool.device)
+        self._hidden = torch.zeros(buffers.max_rows, width, dtype=kernels.dtype, device=buffers.pool.device)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
@@ -30,9 +30,9 @@ class GraphedStep:
         with torch.cuda.stream(stream):
             for size in reversed(self._buckets):
                 hidden, rows, graph = self._hidden[:size], buffers.rows(size), torch.cuda.CUDAGraph()
-                layers(hidden, rows)  # Compiles the kernels, which capturing forbids.
+                layers(kernels, hidden, rows)  # Compiles the kernels, which capturing forbids.
                 graph.capture_begin(memory)
-                result = layers(hidden, rows)
+                result = layers(kernels, hidden, rows)
                 graph.capture_end()
                 self._graphs[size] = graph, result
         stream.synchronize()

@@ -10,7 +10,8 @@ from engine_service.kernels.cuda import attention as paged
 from engine_service.kernels.cuda import kv_store, products, rowwise
 from engine_service.kernels.cuda.graphs import GraphedStep
 from engine_service.kernels.interface import Activation, Attention, Kernels, Layers, Linear, Norm, Step
-from engine_service.kernels.paging import KVLayout, PagedRows, RowBuffers
+from engine_service.kernels.layout import LayerCache
+from engine_service.kernels.paging import PagedRows, RowBuffers
 
 
 class CudaKernels(Kernels):
@@ -37,7 +38,7 @@ class CudaKernels(Kernels):
     def pack_embedding(self, weight: Tensor) -> Linear:
         return super().pack(weight)
 
-    def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+    def product(self, x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None) -> Tensor:
         if len(x) == 1:
             return self._one_row(x, layer, norm, residual, self.dtype)
         x = x.contiguous() if norm is None else self.normalize(x, norm)
@@ -52,29 +53,30 @@ class CudaKernels(Kernels):
             return self._one_row(x, head, norm, None, torch.float32)
         x = x if norm is None else self.normalize(x, norm)
         if head.scales is not None:
-            return products.int8_product(x, head, torch.float32)
-        if self.dtype == torch.float32:
-            return F.linear(x, head.weight, head.bias)
-        logits = torch.mm(x, head.weight.T, out_dtype=torch.float32)
-        return logits if head.bias is None else logits.add_(head.bias)
+            logits = products.int8_product(x, head, torch.float32)
+        elif self.dtype == torch.float32:
+            logits = F.linear(x, head.weight, head.bias)
+        else:
+            logits = torch.mm(x, head.weight.T, out_dtype=torch.float32)
+            logits = logits if head.bias is None else logits.add_(head.bias)
+        return rowwise.finish(logits, head, None)
 
-    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        return rowwise.normalize(x.contiguous(), norm)
+    def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        return rowwise.normalize(x.contiguous(), norm, residual)
 
-    def paged_attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
+    def attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
         qkv = qkv.contiguous()
         queries = qkv if attention.reads_source else kv_store.prepare_and_store(qkv, attention, rows)
         return paged.attend(queries, attention, rows)
 
-    def store_kv(self, kv: Tensor, layer: int, rows: PagedRows) -> None:
-        kv_store.prepare_and_store(kv, Attention(layer, 0, rows.layout.kv_heads, rows.layout.head_dim, 1.0), rows)
+    def store_kv(self, kv: Tensor, cache: LayerCache, rows: PagedRows) -> None:
+        kv_store.prepare_and_store(kv, Attention(cache, heads=0, scale=1.0), rows)
 
     def compile(self, layers: Layers, buffers: RowBuffers, width: int) -> Step:
-        return GraphedStep(layers, buffers, width, self.dtype)
+        return GraphedStep(self, layers, buffers, width)
 
-    def tile_rows(self, layout: KVLayout, rows: int) -> int:
-        group = layout.heads // layout.kv_heads
-        return paged.tile_queries(group, rows) // group
+    def tile_rows(self, queries_a_head: int, rows: int) -> int:
+        return paged.tile_queries(queries_a_head, rows) // queries_a_head
 
     def _one_row(
         self, x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None, dtype: torch.dtype

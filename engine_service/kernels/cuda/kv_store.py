@@ -8,6 +8,7 @@ from torch import Tensor
 from engine_service.cache.pool import BLOCK_TOKENS
 from engine_service.kernels.cuda.overlap import EARLY_START, await_inputs
 from engine_service.kernels.interface import Attention
+from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows
 
 TOKENS = tl.constexpr(BLOCK_TOKENS)
@@ -96,29 +97,30 @@ def store_kernel(
     _store_head(at + TOKENS * PADDED_DIM, value, d < DIM, scales, scale_at + TOKENS)
 
 
-def layer_views(layer: int, rows: PagedRows) -> tuple[Tensor, Tensor | None]:
+def layer_views(cache: LayerCache, rows: PagedRows) -> tuple[Tensor, Tensor | None]:
     """The pool from this layer of block 0 on: as elements and, if they are int8, as float32 for the scales."""
     layout = rows.layout
-    start = rows.pool.view(-1)[layer * layout.kv_heads * layout.head_bytes :]
+    start = rows.pool.view(-1)[layout.places[cache].offset :]
     return start.view(layout.dtype), start.view(torch.float32) if layout.quantized else None
 
 
-def strides(rows: PagedRows) -> tuple[int, int, int]:
+def strides(cache: LayerCache, rows: PagedRows) -> tuple[int, int, int]:
     """Of a block, a head and a token, in elements."""
-    layout = rows.layout
-    return layout.block_bytes // layout.dtype.itemsize, layout.head_bytes // layout.dtype.itemsize, layout.padded_dim
+    layout, size = rows.layout, rows.layout.dtype.itemsize
+    return layout.block_bytes // size, layout.head_bytes(cache) // size, cache.padded_dim
 
 
 def prepare_and_store(qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
     """Returns the queries, normed and rotated."""
-    group, dim = attention.heads // attention.kv_heads, attention.head_dim
+    cache = attention.cache
+    group, dim = attention.heads // cache.kv_heads, cache.head_dim
     queries = qkv.new_empty(len(qkv), attention.heads * dim)
     norms = [None if norm is None else norm.weight for norm in (attention.query_norm, attention.key_norm)]
-    store_kernel[(len(qkv), attention.kv_heads)](
-        *(qkv, queries, *layer_views(attention.layer, rows)),
-        *(rows.tables, rows.positions, rows.indexes, rows.table_starts, attention.rotation),
-        *(*norms, attention.query_norm.eps if attention.query_norm else 0.0, *strides(rows)),
-        *(group, attention.kv_heads, dim, triton.next_power_of_2(max(group, 1)), triton.next_power_of_2(dim)),
+    store_kernel[(len(qkv), cache.kv_heads)](
+        *(qkv, queries, *layer_views(cache, rows)),
+        *(rows.tables, rows.positions, rows.indexes, rows.starts_of(cache), attention.rotation),
+        *(*norms, attention.query_norm.eps if attention.query_norm else 0.0, *strides(cache, rows)),
+        *(group, cache.kv_heads, dim, triton.next_power_of_2(max(group, 1)), triton.next_power_of_2(dim)),
         num_warps=2,
         **EARLY_START,
     )

@@ -9,6 +9,7 @@ from engine_service.kernels.interface import Activation, Linear, Norm
 
 _RELU, _SILU = tl.constexpr(Activation.RELU.value), tl.constexpr(Activation.SILU.value)
 _GELU, _GELU_TANH = tl.constexpr(Activation.GELU.value), tl.constexpr(Activation.GELU_TANH.value)
+_TANH = tl.constexpr(Activation.TANH.value)
 _FINISH_BLOCK = 1024
 
 
@@ -22,6 +23,8 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x = 0.5 * x * (1.0 + tl.erf(x * 0.70710678))
     elif ACTIVATION == _GELU_TANH:
         x = x * tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == _TANH:
+        x = 2.0 * tl.sigmoid(2.0 * x) - 1.0
     return x
 
 
@@ -29,6 +32,7 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 def normalize_kernel(
     x: tl.tensor,
     out: tl.tensor,
+    residual: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     eps: tl.tensor,
@@ -46,6 +50,8 @@ def normalize_kernel(
     values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * tl.load(weight + columns, inside)
     if bias is not None:
         values += tl.load(bias + columns, inside)
+    if residual is not None:
+        values += tl.load(residual + at, inside).to(tl.float32)
     tl.store(out + at, values, inside)
 
 
@@ -72,12 +78,12 @@ def finish_kernel(
     tl.store(out + row * WIDTH + columns, values, inside)
 
 
-def normalize(x: Tensor, norm: Norm) -> Tensor:
+def normalize(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
     rows, width = x.shape
     out, block = x.new_empty(rows, width), triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 8)
     normalize_kernel[(rows,)](
-        x, out, norm.weight, norm.bias, norm.eps, width, block, norm.centered, num_warps=warps, **EARLY_START
+        x, out, residual, norm.weight, norm.bias, norm.eps, width, block, norm.centered, num_warps=warps, **EARLY_START
     )
     return out
 

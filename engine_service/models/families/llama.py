@@ -1,60 +1,75 @@
-"""Llama, and its near twins Mistral, Qwen2 and Qwen3."""
+"""Llama, and its near twins Mistral, Ministral, Qwen2 and Qwen3."""
 
 from typing import Any
 
-from engine_service.kernels.interface import Attention
+from torch import Tensor
+
+from engine_service.kernels.interface import Attention, Kernels
+from engine_service.kernels.layout import LayerCache
+from engine_service.kernels.paging import PagedRows
+from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
-from engine_service.models.layers import Sublayer
+from engine_service.models.registry import family
 from engine_service.models.rotary import rotation_table
-from engine_service.models.stacks import Decoder, LayerStack
-from engine_service.weights.reader import Weights, activation_named
-from tandem.checkpoint import Checkpoint
-from tandem.errors import StartupError
+from engine_service.models.stacks import Decoder
+from engine_service.weights.reader import Weights
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+MODEL_TYPES = ("llama", "mistral", "ministral", "qwen2", "qwen3")
 
 
-def load(checkpoint: Checkpoint, weights: Weights, prefix: str = "model") -> Model:
-    config, body = checkpoint.text_config, weights.body(prefix)
-    heads, kv_heads, eps = config.num_attention_heads, config.num_key_value_heads, config.rms_norm_eps
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    rotation = rotation_table(config, head_dim, checkpoint.context_length).to(weights.kernels.device)
-    activation, shard, group = activation_named(config.hidden_act), weights.shard, heads // kv_heads
-    if shard.ranks > kv_heads:
-        raise StartupError(f"--tensor-parallel is {shard.ranks}; it can be at most the model's {kv_heads} KV heads")
-    # Unsplit, a weight is taken whole, so that a shape at odds with the configuration shows.
-    queries, keys, inner = (
-        shard.part(*size) if shard.ranks > 1 else slice(None)
-        for size in ((kv_heads, group * head_dim), (kv_heads, head_dim), (config.intermediate_size, 1))
-    )
-    kv_heads = len(range(kv_heads)[shard.part(kv_heads)])
-    shape = kv_heads * group, kv_heads, head_dim
-    sublayers = []
-    for index in range(config.num_hidden_layers):
-        layer = body.under(f"layers.{index}")
-        attend, mlp = layer.under("self_attn"), layer.under("mlp")
-        attention = Attention(
-            index,
-            *shape,
+class Block:
+    def __init__(self, config: Any, weights: Weights, rotation: Tensor, window: int) -> None:
+        eps, kv_heads, neurons = config.rms_norm_eps, config.num_key_value_heads, config.intermediate_size
+        head_dim, own_kv_heads = rotation.shape[1], weights.shard.count(kv_heads)
+        attention, mlp = weights.under("self_attn"), weights.under("mlp")
+        norms_heads = config.model_type == "qwen3"
+
+        self.attention_norm = weights.norm("input_layernorm", eps)
+        self.qkv = attention.linear("q_proj", "k_proj", "v_proj", split=kv_heads)
+        self.attention = Attention(
+            LayerCache(own_kv_heads, head_dim, window),
+            heads=config.num_attention_heads // kv_heads * own_kv_heads,
             scale=head_dim**-0.5,
-            window=_window(config, index),
             rotation=rotation,
-            query_norm=attend.norm("q_norm", eps) if config.model_type == "qwen3" else None,
-            key_norm=attend.norm("k_norm", eps) if config.model_type == "qwen3" else None,
+            query_norm=attention.norm("q_norm", eps) if norms_heads else None,
+            key_norm=attention.norm("k_norm", eps) if norms_heads else None,
         )
-        qkv = attend.linear("q_proj", "k_proj", "v_proj", outputs=[queries, keys, keys])
-        gate_and_up = mlp.linear("gate_proj", "up_proj", activation=activation, gated=True, outputs=[inner, inner])
-        sublayers += [
-            Sublayer(layer.norm("input_layernorm", eps), qkv, attend.linear("o_proj", inputs=queries), attention),
-            Sublayer(layer.norm("post_attention_layernorm", eps), gate_and_up, mlp.linear("down_proj", inputs=inner)),
-        ]
-    layers = {"kernels": weights.kernels, "width": config.hidden_size, "shard": shard, "sublayers": sublayers}
-    if shard.rank:
-        return Model(LayerStack(**layers), config.num_hidden_layers, *shape)
-    table = body.tensor("embed_tokens.weight")
-    embedding, head = weights.embedding_and_head(table, tied=checkpoint.config.tie_word_embeddings)
-    decoder = Decoder(**layers, embedding=embedding, last_norm=body.norm("norm", eps), head=head)
-    return Model(decoder, config.num_hidden_layers, *shape)
+        self.output = attention.joining_linear("o_proj", split=kv_heads)
+
+        self.mlp_norm = weights.norm("post_attention_layernorm", eps)
+        activation = activation_named(config.hidden_act)
+        self.gate_and_up = mlp.linear("gate_proj", "up_proj", activation=activation, gated=True, split=neurons)
+        self.down = mlp.joining_linear("down_proj", split=neurons)
+
+    def forward(self, ops: Kernels, x: Tensor, rows: PagedRows) -> Tensor:
+        qkv = ops.linear(x, self.qkv, norm=self.attention_norm)
+        x = ops.linear(ops.attention(qkv, self.attention, rows), self.output, residual=x)
+        gated = ops.linear(x, self.gate_and_up, norm=self.mlp_norm)
+        return ops.linear(gated, self.down, residual=x)
+
+
+@family(*MODEL_TYPES, splits=True)
+def load(weights: Weights) -> Model:
+    return Model(load_decoder(weights, weights.body("model")))
+
+
+def load_decoder(weights: Weights, body: Weights) -> Decoder:
+    config = weights.checkpoint.text_config
+    rotation = rotation_table(weights)
+    blocks = [
+        Block(config, body.under(f"layers.{index}"), rotation, _window(config, index))
+        for index in range(config.num_hidden_layers)
+    ]
+    tied = weights.checkpoint.config.tie_word_embeddings
+    embedding, head = weights.embedding_and_head(body.tensor("embed_tokens.weight"), tied=tied)
+    return Decoder(
+        kernels=weights.kernels,
+        width=config.hidden_size,
+        embedding=embedding,
+        blocks=blocks,
+        last_norm=body.norm("norm", config.rms_norm_eps),
+        head=head,
+    )
 
 
 def _window(config: Any, layer: int) -> int:

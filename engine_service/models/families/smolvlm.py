@@ -1,6 +1,5 @@
 """SmolVLM and Idefics3: a Llama that reads image tiles through transformers' own vision tower."""
 
-import dataclasses
 import importlib
 from typing import Any
 
@@ -12,10 +11,8 @@ from torch import Tensor
 from engine_service.models.adapters import use_kernels
 from engine_service.models.base import ImageInput, Model
 from engine_service.models.families import llama
-from engine_service.models.stacks import Decoder
+from engine_service.models.registry import family
 from engine_service.weights.reader import Weights
-from tandem.checkpoint import Checkpoint
-from tandem.errors import StartupError
 
 _CLASS_PREFIXES = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
 
@@ -23,8 +20,8 @@ _CLASS_PREFIXES = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
 class VisionTower:
     """Embeds one tile at a time, so that its result does not depend on what else there is to embed."""
 
-    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
-        config, self._kernels = checkpoint.config, weights.kernels
+    def __init__(self, weights: Weights) -> None:
+        checkpoint, config, self._kernels = weights.checkpoint, weights.checkpoint.config, weights.kernels
         source = importlib.import_module(f"transformers.models.{config.model_type}.modeling_{config.model_type}")
         prefix = _CLASS_PREFIXES[config.model_type]
         config.vision_config._attn_implementation = "sdpa"
@@ -62,12 +59,12 @@ class VisionTower:
         return rows
 
 
-def load(checkpoint: Checkpoint, weights: Weights) -> Model:
-    config, vision = checkpoint.config, checkpoint.config.vision_config
-    if (text_type := checkpoint.text_config.model_type) not in llama.MODEL_TYPES:
-        raise StartupError(f"{checkpoint.name} cannot be served: its text model is {text_type}, not a Llama")
-    model = llama.load(checkpoint, weights, prefix="model.text_model")
-    assert isinstance(model.decoder, Decoder)
-    model.decoder.media_tower = VisionTower(checkpoint, weights)
+@family(*_CLASS_PREFIXES)
+def load(weights: Weights) -> Model:
+    config, vision = weights.checkpoint.config, weights.checkpoint.config.vision_config
+    if config.text_config.model_type not in llama.MODEL_TYPES:
+        raise weights.refusal(f"its text model is {config.text_config.model_type}, not a Llama")
+    decoder = llama.load_decoder(weights, weights.body("model.text_model"))
+    decoder.media_tower = VisionTower(weights)
     tokens = (vision.image_size // vision.patch_size // config.scale_factor) ** 2
-    return dataclasses.replace(model, images=ImageInput(config.image_token_id, vision.image_size, tokens))
+    return Model(decoder, images=ImageInput(config.image_token_id, vision.image_size, tokens))

@@ -7,65 +7,86 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine_service.kernels.interface import Attention
+from engine_service.kernels.interface import Attention, Kernels
+from engine_service.kernels.layout import LayerCache
+from engine_service.kernels.paging import PagedRows
+from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
-from engine_service.models.layers import Sublayer
-from engine_service.models.stacks import Decoder, Encoder
-from engine_service.weights.reader import Weights, activation_named
-from tandem.checkpoint import Checkpoint
+from engine_service.models.registry import family
+from engine_service.models.stacks import Block, Decoder, Encoder
+from engine_service.weights.reader import Weights
 
 # See Attention.distance_bias.
 _EQUAL_ENDS = 16
 
 
-def load(checkpoint: Checkpoint, weights: Weights) -> Model:
-    config, kernels = checkpoint.config, weights.kernels
+class AttentionLayer:
+    def __init__(self, config: Any, weights: Weights, attention: Attention) -> None:
+        projections = weights.under("EncDecAttention" if attention.reads_source else "SelfAttention")
+        self.norm = weights.norm("layer_norm", config.layer_norm_epsilon)
+        self.qkv = projections.linear("q") if attention.reads_source else projections.linear("q", "k", "v")
+        self.attention = attention
+        self.output = projections.linear("o")
+
+    def forward(self, ops: Kernels, x: Tensor, rows: PagedRows) -> Tensor:
+        qkv = ops.linear(x, self.qkv, norm=self.norm)
+        return ops.linear(ops.attention(qkv, self.attention, rows), self.output, residual=x)
+
+
+class FeedForwardLayer:
+    def __init__(self, config: Any, weights: Weights) -> None:
+        dense, names = weights.under("DenseReluDense"), ("wi_0", "wi_1") if config.is_gated_act else ("wi",)
+        self.norm = weights.norm("layer_norm", config.layer_norm_epsilon)
+        self.up = dense.linear(*names, activation=activation_named(config.dense_act_fn), gated=config.is_gated_act)
+        self.down = dense.linear("wo")
+
+    def forward(self, ops: Kernels, x: Tensor, rows: PagedRows) -> Tensor:
+        return ops.linear(ops.linear(x, self.up, norm=self.norm), self.down, residual=x)
+
+
+@family("t5")
+def load(weights: Weights) -> Model:
+    config = weights.checkpoint.config
     embedding, head = weights.embedding_and_head(weights.tensor("shared.weight"), tied=True)
-    layers, eps = config.num_decoder_layers, config.layer_norm_epsilon
+    caches = [LayerCache(config.num_heads, config.d_kv) for _ in range(config.num_decoder_layers)]
     encoder = Encoder(
-        kernels=kernels,
+        kernels=weights.kernels,
         width=config.d_model,
         embedding=embedding,
-        sublayers=_sublayers(config, weights.under("encoder"), config.num_layers, decodes=False),
-        last_norm=weights.norm("encoder.final_layer_norm", eps),
-        key_value_projections=[
-            weights.under(f"decoder.block.{index}.layer.1.EncDecAttention").linear("k", "v") for index in range(layers)
-        ],
+        blocks=_layers(config, weights.under("encoder"), caches[:1] * config.num_layers, decodes=False),
+        last_norm=weights.norm("encoder.final_layer_norm", config.layer_norm_epsilon),
+        key_value_projections={
+            cache: weights.under(f"decoder.block.{index}.layer.1.EncDecAttention").linear("k", "v")
+            for index, cache in enumerate(caches)
+        },
     )
-    last_norm = weights.norm("decoder.final_layer_norm", eps)
+    last_norm = weights.norm("decoder.final_layer_norm", config.layer_norm_epsilon)
     if config.scale_decoder_outputs:
         last_norm = dataclasses.replace(last_norm, weight=last_norm.weight * config.d_model**-0.5)
     decoder = Decoder(
-        kernels=kernels,
+        kernels=weights.kernels,
         width=config.d_model,
         embedding=embedding,
-        sublayers=_sublayers(config, weights.under("decoder"), layers, decodes=True),
+        blocks=_layers(config, weights.under("decoder"), caches, decodes=True),
         last_norm=last_norm,
         head=head,
     )
-    heads = config.num_heads
-    return Model(decoder, layers, heads, heads, config.d_kv, encoder, encoder.projector(), takes_positions=False)
+    return Model(decoder, encoder, encoder.projector(), takes_positions=False)
 
 
-def _sublayers(config: Any, stack: Weights, layers: int, *, decodes: bool) -> list[Sublayer]:
-    shape, eps = (config.num_heads, config.num_heads, config.d_kv), config.layer_norm_epsilon
+def _layers(config: Any, stack: Weights, caches: list[LayerCache], *, decodes: bool) -> list[Block]:
     buckets = stack.floats("block.0.layer.0.SelfAttention.relative_attention_bias.weight")
     bias = _distance_bias(buckets, config.relative_attention_max_distance, two_sided=not decodes)
-    sublayers = []
-    for index in range(layers):
-        parts = [stack.under(f"block.{index}.layer.{part}") for part in range(3 if decodes else 2)]
-        norms = [part.norm("layer_norm", eps) for part in parts]
-        own = parts[0].under("SelfAttention")
-        attention = Attention(index if decodes else 0, *shape, scale=1.0, causal=decodes, distance_bias=bias)
-        sublayers.append(Sublayer(norms[0], own.linear("q", "k", "v"), own.linear("o"), attention))
+    layers: list[Block] = []
+    for index, cache in enumerate(caches):
+        block = stack.under(f"block.{index}.layer")
+        own = Attention(cache, config.num_heads, scale=1.0, causal=decodes, distance_bias=bias)
+        layers.append(AttentionLayer(config, block.under("0"), own))
         if decodes:
-            cross = parts[1].under("EncDecAttention")
-            attention = Attention(index, *shape, scale=1.0, causal=False, reads_source=True)
-            sublayers.append(Sublayer(norms[1], cross.linear("q"), cross.linear("o"), attention))
-        dense, names = parts[-1].under("DenseReluDense"), ("wi_0", "wi_1") if config.is_gated_act else ("wi",)
-        inner = dense.linear(*names, activation=activation_named(config.dense_act_fn), gated=config.is_gated_act)
-        sublayers.append(Sublayer(norms[-1], inner, dense.linear("wo")))
-    return sublayers
+            cross = Attention(cache, config.num_heads, scale=1.0, causal=False, reads_source=True)
+            layers.append(AttentionLayer(config, block.under("1"), cross))
+        layers.append(FeedForwardLayer(config, block.under("2" if decodes else "1")))
+    return layers
 
 
 def _distance_bias(by_bucket: Tensor, max_distance: int, *, two_sided: bool) -> Tensor:

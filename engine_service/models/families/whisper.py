@@ -10,9 +10,9 @@ from torch import Tensor
 from engine_service.kernels.interface import Activation, Linear
 from engine_service.models.base import AudioInput, Model
 from engine_service.models.families import bart
+from engine_service.models.registry import family
 from engine_service.models.stacks import Decoder, Encoder
 from engine_service.weights.reader import Weights
-from tandem.checkpoint import Checkpoint
 
 _TAPS = 3
 _STRIDES = {"conv1": 1, "conv2": 2}
@@ -36,10 +36,12 @@ class Convolutions:
         return frames
 
 
-def load(checkpoint: Checkpoint, weights: Weights) -> Model:
-    config, body = checkpoint.config, weights.body("model")
+@family("whisper")
+def load(weights: Weights) -> Model:
+    config, body = weights.checkpoint.config, weights.body("model")
     table = body.tensor("decoder.embed_tokens.weight")
     embedding, head = weights.embedding_and_head(table, tied=config.tie_word_embeddings, name="proj_out")
+    projections = bart.key_value_projections(body)
 
     def stack(name: str) -> dict[str, Any]:
         part = body.under(name)
@@ -47,15 +49,12 @@ def load(checkpoint: Checkpoint, weights: Weights) -> Model:
             "kernels": weights.kernels,
             "width": config.d_model,
             "positions": part.table("embed_positions.weight"),
-            "sublayers": bart.sublayers(config, part, decodes=name == "decoder", norm_first=True),
+            "blocks": bart.layers(part, list(projections), decodes=name == "decoder", norm_first=True),
             "last_norm": part.norm("layer_norm", bart.EPS, centered=True),
         }
 
-    encoder = Encoder(
-        **stack("encoder"),
-        media_tower=Convolutions(body.under("encoder")),
-        key_value_projections=bart.key_value_projections(config, body),
-    )
+    convolutions = Convolutions(body.under("encoder"))
+    encoder = Encoder(**stack("encoder"), media_tower=convolutions, key_value_projections=projections)
     decoder = Decoder(**stack("decoder"), embedding=embedding, head=head)
     audio = AudioInput(config.num_mel_bins, config.max_source_positions * _STRIDES["conv2"])
-    return Model(decoder, config.decoder_layers, *bart.head_shape(config), encoder, encoder.projector(), audio=audio)
+    return Model(decoder, encoder, encoder.projector(), audio=audio)

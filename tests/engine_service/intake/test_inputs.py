@@ -130,7 +130,7 @@ def test_the_same_bytes_in_another_shape_are_other_media():
     wide, tall = (
         Prompt([9] * 16, spans=[Span(0, 16, pixels.reshape(*shape, 3), is_media=True)]) for shape in ((2, 8), (8, 2))
     )
-    assert wide.block_key(b"", wide.tokens, 0, 16) != tall.block_key(b"", tall.tokens, 0, 16)
+    assert wide.block_key(b"", wide.tokens, 0) != tall.block_key(b"", tall.tokens, 0)
 
 
 def test_a_draft_model_sits_out_a_source_that_it_cannot_hold(tiny, tmp_path):

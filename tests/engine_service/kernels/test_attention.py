@@ -57,3 +57,11 @@ def test_a_row_has_the_same_bits_in_any_chunk_or_batch(instruction_set, case, qu
     steps = [[70]] if case == "encoder" else [[end] for end in range(1, 71)]
     (alone,) = run_attention(CpuKernels(instruction_set, 1), [70], steps, **values)
     assert torch.equal(run_attention(CpuKernels(instruction_set, 3), LENGTHS, _steps(case), **values)[0], alone)
+
+
+def test_sequences_whose_windows_have_moved_on_read_their_own_blocks(backend):
+    """In the last step the second table has left as many blocks behind as the first holds, so both start at 0."""
+    values, lengths = {"heads": 1, "kv_heads": 1, "head_dim": 16, "window": 5}, [3, 36, 150]
+    actual = run_attention(backend(), lengths, [[2, 35, 149], lengths], **values)
+    expected = run_attention(ReferenceKernels(), lengths, [lengths], **values)
+    assert relative_error(torch.cat(actual), torch.cat(expected)) < 3e-6

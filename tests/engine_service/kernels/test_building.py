@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from engine_service.kernels.cpu.kernels import CpuKernels
-from engine_service.kernels.paging import KVLayout, RowBuffers
+from engine_service.kernels.layout import KVLayout, LayerCache
+from engine_service.kernels.paging import RowBuffers
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -21,7 +22,7 @@ def test_every_triton_kernel_compiles_for_sm_90():
 
 
 def _buffers():
-    layout = KVLayout(1, 1, 1, 16, torch.float32)
+    layout = KVLayout([LayerCache(1, 16)], torch.float32)
     return RowBuffers(layout, torch.zeros(1, layout.block_bytes, dtype=torch.uint8), 40, 4)
 
 
@@ -29,20 +30,34 @@ def test_a_program_gives_the_bits_of_its_calls_for_any_row_count(instruction_set
     kernels = CpuKernels(instruction_set, 2)
     layers = [kernels.pack(torch.randn(33, 33) / 6) for _ in range(5)]
 
-    def forward(first, _rows):
+    def forward(ops, first, _rows):
         hidden = first
         for layer in layers:
-            hidden = kernels.linear(kernels.linear(hidden, layer), layer, residual=hidden)
-        return kernels.linear(hidden, layers[0], residual=first)
+            hidden = ops.linear(ops.linear(hidden, layer), layer, residual=hidden)
+        return ops.linear(hidden, layers[0], residual=first)
 
     program = kernels.compile(forward, _buffers(), 33)
     for rows in (40, 1, 13):
         x = torch.randn(rows, 33)
-        assert torch.equal(program(x), forward(x, None))
+        assert torch.equal(program(x), forward(kernels, x, None))
 
 
 def test_a_program_refuses_arithmetic_that_it_could_not_replay(instruction_set):
     kernels = CpuKernels(instruction_set, 1)
     layer = kernels.pack(torch.randn(8, 8))
     with pytest.raises(TypeError, match="computes with torch"):
-        kernels.compile(lambda hidden, _rows: kernels.linear(hidden * 2, layer), _buffers(), 8)
+        kernels.compile(lambda ops, hidden, _rows: ops.linear(hidden * 2, layer), _buffers(), 8)
+
+
+def test_a_library_that_is_cut_short_is_built_again(tmp_path):
+    code = "from engine_service.kernels.cpu import build; build.load_library(build.supported_instruction_sets()[-1])"
+
+    def load():
+        subprocess.run([sys.executable, "-c", code], env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, check=True)
+
+    load()
+    (library,) = tmp_path.glob("tandem/*.so")
+    size = library.stat().st_size
+    os.truncate(library, size // 3)
+    load()
+    assert size in [file.stat().st_size for file in tmp_path.glob("tandem/*.so")]

@@ -5,7 +5,7 @@ from engine_service.kernels.cpu.kernels import CpuKernels
 from engine_service.kernels.cpu.panels import Layout
 from engine_service.kernels.interface import Activation
 from engine_service.kernels.reference import ReferenceKernels
-from tests.support.kernel_cases import LINEAR_CASES, relative_error, run_linear
+from tests.support.kernel_cases import LINEAR_CASES, relative_error, run_linear, run_normalize
 
 TOLERANCES = {"exact": 2e-6, "half": 1e-2, "int8": 2e-2}
 
@@ -47,6 +47,20 @@ def test_stripes_give_the_same_bits_apart_and_interleaved(instruction_set, layou
         results.append(torch.cat([run_linear(kernels, slice(rows), 1100, 70) for rows in (1, 40)]))
         assert torch.equal(kernels.embed(kernels.pack_embedding(table), torch.arange(101)), table.float())
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("kind", ["rms", "layer"])
+@pytest.mark.parametrize("precision", ["exact", "half"])
+def test_a_norm_with_a_residual_agrees_with_the_reference(backend, precision, kind):
+    actual, expected = (run_normalize(each, slice(11), 77, kind) for each in (backend(precision), ReferenceKernels()))
+    assert relative_error(actual, expected) < TOLERANCES[precision]
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_head_applies_its_activation(backend, rows):
+    kernels, x = backend(), torch.linspace(-3, 3, rows * 32).view(rows, 32)
+    logits = kernels.logits(x.to(kernels.device), kernels.pack(torch.eye(32), None, Activation.TANH))
+    torch.testing.assert_close(logits.cpu(), x.tanh(), rtol=2e-6, atol=2e-6)
 
 
 @pytest.mark.parametrize("activation", list(Activation))

@@ -28,7 +28,7 @@ CASES = [
     (draw_prompt(_RNG, 331, _RNG.randint(40, 70)), {"max_new_tokens": 40, "eos_token_id": [], "logprobs": 2, **mode})
     for mode in MODES
 ]
-# Run at once, the cases want over 1,600 tokens of cache.
+# Run at once, the cases want over 1,600 tokens of cache, or 1,200 where there are windows.
 QUARTER = 400
 
 
@@ -36,7 +36,7 @@ def answers(results):
     return [(result.outputs, result.prompt_logprobs) for result in results]
 
 
-@pytest.fixture(scope="module", params=["llama-wide", "t5"])
+@pytest.fixture(scope="module", params=["llama-wide", "flan-t5", "gemma2", "gemma3"])
 def model(request, tiny):
     return str(tiny(request.param))
 
@@ -75,11 +75,10 @@ def test_lossy_settings_are_close_and_deterministic_too(model, alone, settings):
         apart = [engine.generate(prompt, **options) for prompt, options in CASES]
         assert answers(engine.all(CASES)) == answers(apart)
         assert engine.info().load.preemptions > 0
-    if exact := alone[-1][1]:
-        drift = [
-            abs(ours.logprob - theirs.logprob) for ours, theirs in zip(apart[-1].prompt_logprobs, exact, strict=True)
-        ]
-        assert 0 < sum(drift) / len(drift) < 0.1
+    # Both are logprobs of the best first token, which a swap of two close tokens hardly changes.
+    first_steps = zip(apart, (outputs for outputs, _ in alone), strict=True)
+    drift = [abs(ours.logprobs[0].top[0].logprob - exact[0].logprobs[0].top[0].logprob) for ours, exact in first_steps]
+    assert 0 < sum(drift) / len(drift) < 0.1
 
 
 def test_a_dynamic_cache_grows_with_load_and_shrinks_when_idle(tiny):

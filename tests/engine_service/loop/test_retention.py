@@ -20,14 +20,14 @@ def test_running_requests_keep_no_old_logits(tiny, monkeypatch, mode):
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     resources = load_resources(str(tiny("llama")), engine_settings())
     runner, made = resources.main.runners[resources.main.lane], []
-    run = runner.run
+    run = runner.launch
 
     def watched(*arguments, **keywords):
         logits = run(*arguments, **keywords)
         made.append(StorageWeakRef(logits.untyped_storage()))
         return logits
 
-    runner.run = watched
+    runner.launch = watched
     engine, intake = Engine(resources, lambda _: None), Intake(resources)
     config = {"max_new_tokens": 100, "eos_token_id": {}, **mode}
     with torch.inference_mode():

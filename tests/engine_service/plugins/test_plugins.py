@@ -3,6 +3,7 @@ import pytest
 import torch
 import transformers
 
+from engine_service.api import Plugins
 from engine_service.plugins import loading as plugin_loading
 from tandem.errors import StartupError
 from tests.support.plugins import even_or_odd
@@ -129,6 +130,12 @@ def _folder(path, name):
     return path
 
 
+def load(sources, **settings):
+    plugins = Plugins()
+    plugin_loading.load_plugins(plugins, sources, **settings)
+    return plugins
+
+
 def test_plugins_load_from_files_folders_and_entry_points(tmp_path, monkeypatch):
     for name in ("in_a_file", "installed_plugin"):
         (tmp_path / f"{name}.py").write_text(f"NAME = {name!r}\n{REGISTERS}")
@@ -137,8 +144,8 @@ def test_plugins_load_from_files_folders_and_entry_points(tmp_path, monkeypatch)
     (metadata / "entry_points.txt").write_text("[tandem.plugins]\nany = installed_plugin:register\n")
     monkeypatch.syspath_prepend(tmp_path)
     sources = [str(tmp_path / "in_a_file.py"), str(_folder(tmp_path / "folder", "in_a_folder"))]
-    plugins = plugin_loading.load_plugins(sources, trust_remote_code=False)
-    assert plugins.names == ["diverse_beam_search", "in_a_file", "in_a_folder", "installed_plugin"]
+    plugins = load(sources, trust_remote_code=False)
+    assert plugins.names == ["in_a_file", "in_a_folder", "installed_plugin"]
 
 
 def test_code_from_the_hub_runs_only_when_trusted(tmp_path, monkeypatch):
@@ -148,13 +155,13 @@ def test_code_from_the_hub_runs_only_when_trusted(tmp_path, monkeypatch):
         plugin_loading, "snapshot_download", lambda name, revision, **_: asked.append((name, revision)) or folder
     )
     with pytest.raises(StartupError, match="needs --trust-remote-code"):
-        plugin_loading.load_plugins(["team/search@v1"], trust_remote_code=False)
+        load(["team/search@v1"], trust_remote_code=False)
     assert not asked
-    assert "from_the_hub" in plugin_loading.load_plugins(["team/search@v1"], trust_remote_code=True).names
+    assert "from_the_hub" in load(["team/search@v1"], trust_remote_code=True).names
     assert asked == [("team/search", "v1")]
 
 
 @pytest.mark.parametrize("source", ["no_such_module", "./missing.py", "json"])
 def test_a_plugin_that_cannot_load_stops_the_start(source):
     with pytest.raises(StartupError, match=f"The plugin {source} cannot be loaded"):
-        plugin_loading.load_plugins([source], trust_remote_code=False)
+        load([source], trust_remote_code=False)

@@ -4,11 +4,13 @@ import random
 
 import pytest
 
+from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BlockPool
 from engine_service.cache.prompt import Prompt
-from engine_service.cache.sequence import Lane, SequenceSet
-from engine_service.scheduling.scheduler import Job, Scheduler
-from tests.support.fake_memory import FakeMemory, check_accounting
+from engine_service.cache.sequence import SequenceSet
+from engine_service.scheduling.job import Job
+from engine_service.scheduling.scheduler import Scheduler
+from tests.support.fake_memory import FakeMemory, blocks_of, check_accounting
 
 
 class Wanderer(Job):
@@ -34,9 +36,9 @@ class Wanderer(Job):
         self.want(children, keep)
 
 
-def make_lane(capacity, step_rows, tier_blocks=0):
-    memory = FakeMemory(tier_blocks)
-    lane = Lane(BlockPool(capacity, memory), step_rows, 1000)
+def make_lane(capacity, step_rows, tier_slots=0, windows=(0,)):
+    memory = FakeMemory(tier_slots)
+    lane = Lane(BlockPool(capacity * len(windows), memory), step_rows, 1000, windows)
     lane.encoder = Lane(lane.pool, step_rows, 1000, indivisible=True)
     return lane, memory
 
@@ -47,26 +49,29 @@ def step(scheduler, memory):
     if plan is not None:
         rows = sum(chunk.end - chunk.start for chunk in plan.chunks)
         assert 0 < rows <= plan.lane.step_rows or (plan.lane.indivisible and len(plan.chunks) == 1)
-        for sequence, start, end, _ in plan.chunks:
-            assert sequence.lane is plan.lane
-            memory.run(sequence, start, end)
-            sequence.advance(end)
-        for job, logits, complete in plan.jobs:
-            job.received += logits
-            if complete:
-                job.go_on()
-                ended += [job] if not job.steps else []
+        for chunk in plan.chunks:
+            assert chunk.sequence.lane is plan.lane
+            memory.run(chunk.sequence, chunk.start, chunk.end)
+        for chunk in plan.chunks:
+            chunk.sequence.advance(chunk.end)
+        for share in plan.shares:
+            share.job.received += share.logits
+            if share.ends_wait:
+                share.job.go_on()
+                ended += [share.job] if not share.job.steps else []
     for job in [*ended, *scheduler.oversized]:
         scheduler.remove(job)
     ended, scheduler.oversized = ended + scheduler.oversized, []
     return ended
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(90))
 def test_every_job_ends_and_reads_only_its_own_blocks(seed):
     rng = random.Random(seed)
     capacity = rng.choice([6, 16, 60])
-    lane, memory = make_lane(capacity, rng.choice([3, 16, 50]), rng.choice([0, 30]))
+    # Models with an encoder have no windows.
+    windows = (0,) if seed % 3 == 0 else rng.choice([(0,), (7,), (0, 20, 20), (0, 1, 33)])
+    lane, memory = make_lane(capacity, rng.choice([3, 16, 50]), rng.choice([0, 30]), windows)
     scheduler, live, arrivals = Scheduler(lane), [], 12
     for _ in range(20_000):
         if arrivals and rng.random() < 0.4:
@@ -82,7 +87,7 @@ def test_every_job_ends_and_reads_only_its_own_blocks(seed):
             assert not job.steps or capacity < 60
             live.remove(job)
         check_accounting(lane.pool, [sequence for job in live for sequence in job.sequences.members])
-        assert not any(sequence.blocks for job in scheduler.waiting for sequence in job.sequences.members)
+        assert not any(blocks_of(sequence) for job in scheduler.waiting for sequence in job.sequences.members)
         if not live and not arrivals:
             break
     assert not live

@@ -18,6 +18,11 @@ struct QueryTile {
   bool cold;  // The first to read these blocks, which therefore come from memory.
 };
 
+// The row's table may have no blocks before this key's.
+INLINE int first_key(const AttentionOp& op, int row) {
+  return op.window ? std::max<int>(0, op.indexes[row] + 1 - op.window) : 0;
+}
+
 template <class Element>
 class TileAttention {
   static constexpr bool QUANTIZED = std::is_same_v<Element, int8_t>;
@@ -33,7 +38,7 @@ class TileAttention {
       Query& query = queries_[i];
       query.head = tile.kv_head * group + (tile.first + i) % group;
       query.index = op.indexes[row];
-      query.begin = op.window ? std::max<int>(0, query.index + 1 - op.window) : 0;
+      query.begin = first_key(op, row);
       query.end = op.causal ? query.index + 1 : op.lengths[row];
       query.values = queries + (row * op.heads + query.head) * op.head_dim;
       query.output = op.output + (row * op.heads + query.head) * op.head_dim;
@@ -66,8 +71,10 @@ class TileAttention {
 
   // The next tile's keys, to fetch while this one mixes values that are in the cache already.
   INLINE const Element* next_keys(int key) const {
-    int row = next_ ? next_->first / (op_.heads / op_.kv_heads) : 0;
-    if (!next_ || key >= op_.lengths[row]) return nullptr;
+    if (!next_) return nullptr;
+    int row = next_->first / (op_.heads / op_.kv_heads);
+    key += (first_key(op_, row) / BLOCK_TOKENS - begin_ / BLOCK_TOKENS) * BLOCK_TOKENS;
+    if (key / BLOCK_TOKENS > (op_.lengths[row] - 1) / BLOCK_TOKENS) return nullptr;
     return HeadBlock<Element>(op_, op_.tables[op_.table_starts[row] + key / BLOCK_TOKENS], next_->kv_head).keys;
   }
 
@@ -179,8 +186,12 @@ inline void plan_tiles(const AttentionOp& op, int rows, int threads, std::vector
   int group = op.heads / op.kv_heads;
   // Smaller tiles when there would be too few to occupy the threads.
   int size = std::clamp<int>(rows * op.heads / threads, 1, TILE_QUERIES);
+  // Tables that have left their first blocks behind can start at one place, but then differ in length.
+  auto same_table = [&](int a, int b) {
+    return op.table_starts[a] == op.table_starts[b] && op.lengths[a] == op.lengths[b];
+  };
   for (int row = 0, end; row < rows; row = end) {
-    for (end = row + 1; end < rows && op.table_starts[end] == op.table_starts[row];) end++;
+    for (end = row + 1; end < rows && same_table(end, row);) end++;
     for (int kv_head = 0; kv_head < op.kv_heads; kv_head++) {
       for (int first = row * group; first < end * group; first += size) {
         tiles.push_back({kv_head, first, std::min(size, end * group - first), first == row * group});

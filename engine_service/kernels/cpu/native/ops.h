@@ -4,7 +4,7 @@
 #include <cstdint>
 
 enum Kind : int64_t { LINEAR, NORMALIZE, ATTENTION };
-enum Activation : int64_t { NO_ACTIVATION, RELU, SILU, GELU, GELU_TANH };
+enum Activation : int64_t { NO_ACTIVATION, RELU, SILU, GELU, GELU_TANH, TANH };
 enum WeightLayout : int64_t { FLOAT32, FLOAT16, BFLOAT16, INT8, BFLOAT16_DOT };
 
 struct Norm {
@@ -33,6 +33,7 @@ struct NormalizeOp {
   Kind kind;
   const float* input;
   float* output;
+  const float* residual;
   int64_t width;
   Norm norm;
 };

@@ -29,7 +29,12 @@ inline void normalize(const NormalizeOp& op, int rows, Workers& workers) {
   constexpr int ROWS_A_TASK = 8;
   workers.run(ceil_div(rows, ROWS_A_TASK), [&](int task) {
     for (int64_t row = task * ROWS_A_TASK; row < std::min(rows, (task + 1) * ROWS_A_TASK); row++) {
-      normalize_row(op.input + row * op.width, op.output + row * op.width, op.width, op.norm);
+      float* y = op.output + row * op.width;
+      normalize_row(op.input + row * op.width, y, op.width, op.norm);
+      for (int i = 0; op.residual && i < op.width; i += LANES) {
+        int count = op.width - i;
+        store_first(y + i, load_first(y + i, count) + load_first(op.residual + row * op.width + i, count), count);
+      }
     }
   });
 }
@@ -58,6 +63,7 @@ INLINE Floats activate(Floats x, Activation activation) {
     case SILU: return x / (1.0f + exp(-x));
     case GELU: return x * normal_cdf(x);
     case GELU_TANH: return x / (1.0f + exp(-1.59576912f * fma(0.044715f * x * x, x, x)));
+    case TANH: return tanh(x);
     default: return x;
   }
 }

@@ -1,0 +1,33 @@
+"""A lane: one stack of one model (a decoder, an encoder, a draft model), as bookkeeping sees it."""
+
+from dataclasses import dataclass
+
+from engine_service.cache.pool import BlockPool, blocks_for
+
+
+@dataclass(eq=False)
+class Lane:
+    """The sequences of one lane share steps."""
+
+    pool: BlockPool
+    step_rows: int
+    context_length: int
+    # A sequence has a table of blocks for each entry: the window of that table's layers, or zero if they see all.
+    windows: tuple[int, ...] = (0,)
+    # Tokens kept behind each window, so that a sequence can go back that far and compute nothing again.
+    slack: int = 0
+    # An encoder runs a sequence whole, as each of its rows attends to all the others.
+    indivisible: bool = False
+    # For a decoder: the lanes that fill its cross-attention tables, from a prompt and from an encoder's result.
+    encoder: "Lane | None" = None
+    projector: "Lane | None" = None
+
+    def least_blocks(self, length: int) -> int:
+        """The fewest blocks in which a sequence can reach this length."""
+        whole = blocks_for(length)
+        return sum(min(whole, blocks_for(window + self.slack) + 1) if window else whole for window in self.windows)
+
+    def most_blocks(self) -> int:
+        """The most that a sequence ever holds. A table with a window may reach one step behind it, and one ahead."""
+        whole, beyond = blocks_for(self.context_length), self.slack + 2 * self.step_rows
+        return sum(min(whole, blocks_for(window + beyond) + 2) if window else whole for window in self.windows)

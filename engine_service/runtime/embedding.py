@@ -1,0 +1,78 @@
+"""Makes the rows that enter a stack: from tokens, given embeddings and media, with their positions and types."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cachetools
+import torch
+from torch import Tensor
+
+from engine_service.cache.lane import Lane
+from engine_service.cache.prompt import Prompt, Span
+from engine_service.cache.sequence import Sequence
+from engine_service.models.base import Stack
+from engine_service.scheduling.plan import Chunk
+
+_MEDIA_CACHE_BYTES = 128 * 2**20
+
+
+class MediaError(Exception):
+    """The model could not embed this sequence's media. Nothing of the step has run."""
+
+    def __init__(self, sequence: Sequence, error: Exception) -> None:
+        self.sequence, self.error = sequence, error
+
+
+class Embedder:
+    def __init__(self, stack: Stack, lane: Lane) -> None:
+        self._stack, self._lane = stack, lane
+        # Embedded media, by scope and content.
+        self._media = cachetools.LRUCache[Any, Tensor](_MEDIA_CACHE_BYTES, getsizeof=lambda rows: rows.nbytes)
+
+    def embed(self, chunks: list[Chunk], tokens: Tensor, positions: Tensor, before_wait: Callable[[], None]) -> Tensor:
+        hidden = self._stack.embed(tokens)
+        typed, row = [], 0
+        for chunk in chunks:
+            prompt = chunk.sequence.prompt
+            if prompt.spans and chunk.start < len(prompt.tokens):
+                before_wait()
+                self._fill_spans(hidden[row:], chunk)
+            if prompt.token_types:
+                typed.append((row, _token_types(prompt.token_types, chunk)))
+            row += chunk.end - chunk.start
+        hidden = self._stack.add_positions(hidden, positions)
+        for row, types in typed:
+            hidden[row : row + len(types)] += self._stack.embed(tokens.new_tensor(types))
+        return hidden
+
+    def _fill_spans(self, hidden: Tensor, chunk: Chunk) -> None:
+        prompt = chunk.sequence.prompt
+        for span in prompt.spans:
+            start, end = max(span.offset, chunk.start), min(span.end, chunk.end)
+            if start < end:
+                part = slice(start - span.offset, end - span.offset)
+                try:
+                    rows = self._embedded(prompt, span)[part] if span.is_media else torch.tensor(span.data[part])
+                    hidden[start - chunk.start : end - chunk.start] = rows.to(hidden)
+                except torch.AcceleratorError:
+                    raise
+                except Exception as error:
+                    raise MediaError(chunk.sequence, error) from error
+
+    def _embedded(self, prompt: Prompt, span: Span) -> Tensor:
+        if self._lane.indivisible:
+            # An encoder's whole result is in the prefix cache, so there is nothing to keep here.
+            return self._stack.embed_media(span.data)
+        key = prompt.scope, span.media_digest
+        rows: Tensor | None = span.embedded.get(self._lane, self._media.get(key))
+        if rows is None:
+            rows = self._stack.embed_media(span.data)
+            if prompt.is_shared and rows.nbytes <= _MEDIA_CACHE_BYTES:
+                self._media[key] = rows
+        span.embedded[self._lane] = rows
+        return rows
+
+
+def _token_types(given: list[int], chunk: Chunk) -> list[int]:
+    """Generated tokens keep the type of the prompt's last."""
+    return [given[min(index, len(given) - 1)] for index in range(chunk.start, chunk.end)]

@@ -1,0 +1,81 @@
+"""Takes or draws one token for each row."""
+
+import math
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine_service.output.scores import best
+from engine_service.request.draws import TorchDraws
+from engine_service.request.work import Choice
+from engine_service.sampling.grouping import Group, process
+from engine_service.sampling.item import Item, join_logits
+from engine_service.sampling.logprobs import GroupLogprobs
+from engine_service.sampling.readback import Reader
+from tandem.errors import FieldError
+
+
+def choose(items: list[Item]) -> list[Reader]:
+    logits = join_logits(items)
+    return [reader for group in process(logits, items, ranked=False) for reader in _choose(group, logits)]
+
+
+def guess(items: list[Item]) -> list[Reader]:
+    def answer(probabilities: NDArray[Any], tokens: NDArray[Any]) -> None:
+        pairs = list(zip(tokens.tolist(), probabilities.tolist(), strict=True))
+        for item in items:
+            item.answer = pairs[item.start : item.end]
+
+    return [Reader(items, answer, best(join_logits(items).softmax(-1)))]
+
+
+def no_token(score: float) -> FieldError:
+    """Why a row with this best score has no token to take."""
+    if math.isnan(score):
+        problem = "the scores hold NaN, from the inputs or a processor; remove_invalid_values drops it"
+        return FieldError("config", problem)
+    return FieldError("config", "the logits processors forbid every token")
+
+
+def _choose(group: Group, logits: Tensor) -> list[Reader]:
+    peaks, columns = (group.scores.amax(-1), _draw(group)) if group.samples else best(group.scores)
+    logprobs = GroupLogprobs(group, logits, columns[:, None])
+
+    def answer(peak_array: NDArray[Any], token_array: NDArray[Any]) -> None:
+        choices = [Choice(token, logprobs.of(row, 0, token)) for row, token in enumerate(token_array[:, 0].tolist())]
+        row = 0
+        for item in group.items:
+            item.answer = choices[row : row + item.count]
+            row += item.count
+        if not peak_array.min() > -math.inf:
+            for item, span in group.spans():
+                if not (lowest := peak_array[span].min()) > -math.inf:
+                    item.error = item.error or no_token(lowest)
+        group.use_up_draws()
+
+    return [*logprobs.readers, Reader(group.items, answer, (peaks, group.token_at(columns[:, None])))]
+
+
+def _draw(group: Group) -> Tensor:
+    probabilities = group.scores.softmax(-1)
+    races, uniforms = [], []
+    for item in group.items:
+        work, draws = item.work, item.work.request.draws
+        if isinstance(draws, TorchDraws):
+            # generate() goes on drawing for outputs that have ended.
+            indexes = [branch.index for branch in work.branches]
+            outputs = max(work.request.options.num_return_sequences, max(indexes) + 1)
+            races.append(draws.race(outputs, probabilities.shape[1])[indexes])
+        else:
+            for branch in work.branches:
+                uniforms += [[draws.uniform(branch.index, len(branch.tokens) + ahead)] for ahead in range(work.depth)]
+    if races:
+        return best(probabilities / torch.cat(races))[1]
+    cumulative = probabilities.cumsum(-1)
+    columns = torch.searchsorted(cumulative, cumulative.new_tensor(uniforms) * cumulative[:, -1:], right=True)
+    columns = columns.clamp_(max=cumulative.shape[1] - 1)
+    # Rounding in the sums must never select a token that was removed.
+    possible = probabilities.gather(1, columns)[:, 0] > 0
+    return torch.where(possible, columns[:, 0], best(probabilities)[1])

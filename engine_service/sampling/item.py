@@ -1,0 +1,51 @@
+"""One request's part in a selection."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine_service.request.forward import Work
+from engine_service.request.work import Choose, Likeliest, Rank
+
+
+@dataclass(slots=True, eq=False)
+class Item:
+    # A Choose, an Extend, a Rank or a Likeliest.
+    work: Any
+    # Its logits are `count` rows of this tensor, from `first` on.
+    logits: Tensor
+    first: int
+    count: int
+    # Under guidance: the logits of the negative prompt.
+    negative: Tensor | None = None
+    # Its rows in the batch that it is selected in.
+    start: int = 0
+    end: int = 0
+    # What its plugins made of its scores, by stage. They may keep state, so they never see a position twice.
+    plugin_scores: dict[str, Tensor] | None = None
+    # Set if this request has failed. Its rows stay in the batch, and their results are dropped.
+    error: BaseException | None = None
+    answer: Any = None
+
+    @staticmethod
+    def of(work: Work) -> "Item":
+        if isinstance(work, Likeliest):
+            return Item(work, work.logits, 0, len(work.logits))
+        assert isinstance(work, Choose | Rank)
+        return Item(work, work.logits.values, 0, len(work.logits.values), work.logits.negative)
+
+
+def join_logits(items: list[Item]) -> Tensor:
+    """Gives each item its rows in one batch. Adjacent rows of a single tensor are not copied."""
+    parts, row = [], 0
+    tensor, first, end = items[0].logits, items[0].first, items[0].first
+    for item in items:
+        if item.logits is not tensor or item.first != end:
+            parts.append(tensor[first:end])
+            tensor, first = item.logits, item.first
+        end = item.first + item.count
+        item.start, item.end = row, row + item.count
+        row = item.end
+    return torch.cat([*parts, tensor[first:end]]) if parts else tensor[first:end].contiguous()

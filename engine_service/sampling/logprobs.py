@@ -1,0 +1,52 @@
+"""The log-probabilities that requests ask for with their tokens."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine_service.output.scores import alternatives, top_in_order
+from engine_service.output.stream import Logprobs
+from engine_service.sampling.grouping import Group
+from engine_service.sampling.readback import Reader
+
+
+class GroupLogprobs:
+    """For the rows of a group that asked: the log-probabilities of some of their columns, and the likeliest."""
+
+    def __init__(self, group: Group, logits: Tensor, columns: Tensor) -> None:
+        # These must be read before `of` is called.
+        self.readers: list[Reader] = []
+        self._rows: dict[int, tuple[NDArray[Any], list[tuple[int, float]]]] = {}
+        if any(item.work.request.output_options.logprobs is not None for item in group.items):
+            self._launch(group, logits, columns, processed=False)
+            self._launch(group, logits, columns, processed=True)
+
+    def of(self, row: int, column: int, token: int) -> Logprobs | None:
+        found = self._rows.get(row)
+        return None if found is None else Logprobs(token, float(found[0][column]), found[1])
+
+    def _launch(self, group: Group, logits: Tensor, columns: Tensor, *, processed: bool) -> None:
+        items, rows, batch_rows, counts = [], list[int](), list[int](), []
+        for item, span in group.spans():
+            asked = item.work.request.output_options
+            if asked.logprobs is not None and asked.processed_logprobs == processed:
+                items.append(item)
+                rows += range(span.start, span.stop)
+                batch_rows += range(item.start, item.end)
+                counts += [asked.logprobs] * item.count
+        if not items:
+            return
+        if processed:
+            logprobs, places = group.scores[rows].log_softmax(-1), columns[rows]
+        else:
+            logprobs, places = logits[batch_rows].log_softmax(-1), group.token_at(columns)[rows]
+        values, likeliest = top_in_order(logprobs, max(counts))
+        if processed and group.tokens is not None:
+            likeliest = group.tokens[rows].gather(1, likeliest)
+
+        def keep(own: NDArray[Any], top_values: NDArray[Any], top_tokens: NDArray[Any]) -> None:
+            for at, (row, count) in enumerate(zip(rows, counts, strict=True)):
+                self._rows[row] = own[at], alternatives(top_values[at], top_tokens[at], count)
+
+        self.readers.append(Reader(items, keep, (logprobs.gather(1, places), values, likeliest)))

@@ -1,0 +1,87 @@
+"""Finds or draws the best continuations of a request's branches.
+
+The device shortlists some columns of each row, and the host merges each request's rows. Ties go to the
+earlier branch and then the lower id, so that the answer does not depend on the other requests.
+"""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine_service.output.scores import top_in_order
+from engine_service.request.draws import TorchDraws
+from engine_service.request.work import Candidate, Rank
+from engine_service.sampling.choosing import no_token
+from engine_service.sampling.grouping import Group, process
+from engine_service.sampling.item import Item, join_logits
+from engine_service.sampling.logprobs import GroupLogprobs
+from engine_service.sampling.readback import Reader
+
+# transformers scores the beams that its first step lacks with this.
+_ABSENT_BEAM = -1e9
+# remove_invalid_values gives forbidden tokens the lowest float instead of minus infinity.
+_FORBIDDEN = float(np.finfo(np.float32).min) / 2
+
+
+def rank(items: list[Item]) -> list[Reader]:
+    logits = join_logits(items)
+    return [reader for group in process(logits, items, ranked=True) for reader in _rank(group, logits)]
+
+
+def _rank(group: Group, logits: Tensor) -> list[Reader]:
+    width = min(max(operator.index(item.work.count) for item in group.items), group.scores.shape[1])
+    branch_scores = np.array([score for item in group.items for score in item.work.scores], np.float32)[:, None]
+    if group.samples:
+        drawn = [_race(item.work, group.scores[span], width) for item, span in group.spans()]
+        keys, columns = (torch.cat(parts) for parts in zip(*drawn, strict=True))
+    else:
+        keys, columns = top_in_order(group.scores, width)
+    logprobs = GroupLogprobs(group, logits, columns)
+
+    def answer(key_array: NDArray[Any], scores: NDArray[Any], tokens: NDArray[Any]) -> None:
+        with np.errstate(all="ignore"):
+            totals = scores + branch_scores
+        ranked_by = key_array if group.samples else totals
+        for item, span in group.spans():
+            # A shortlist is as long as the batch's longest, and a request sees only as much as it would alone.
+            own = span, slice(item.work.count)
+            if np.isnan(totals[own]).any():
+                item.error = item.error or no_token(math.nan)
+            candidates = []
+            for parent, column in _best_places(ranked_by[own], tokens[own], item.work.count):
+                row = span.start + parent
+                if totals[row, column] > _FORBIDDEN and key_array[row, column] > -np.inf:
+                    token = int(tokens[row, column])
+                    found = logprobs.of(row, column, token)
+                    candidates.append(Candidate(float(totals[row, column]), parent, token, found))
+            item.answer = sorted(candidates, key=lambda candidate: -candidate.score)
+        group.use_up_draws()
+
+    shortlist = keys, group.scores.gather(1, columns), group.token_at(columns)
+    return [*logprobs.readers, Reader(group.items, answer, shortlist)]
+
+
+def _best_places(keys: NDArray[Any], tokens: NDArray[Any], count: int) -> list[tuple[int, int]]:
+    """The row and the column of each of the highest keys."""
+    rows = np.arange(len(keys)).repeat(keys.shape[1])
+    order = np.lexsort((tokens.ravel(), rows, -keys.ravel()))
+    return [divmod(place, keys.shape[1]) for place in order[:count].tolist()]
+
+
+def _race(work: Rank, scores: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Draws without replacement. Returns keys and columns, `width` a row; the highest keys are the ones drawn."""
+    totals, draws = scores + scores.new_tensor(work.scores)[:, None], work.request.draws
+    if not isinstance(draws, TorchDraws):
+        return top_in_order(totals - draws.exponentials(len(work.branches[0].tokens), totals).log(), width)
+    # Exactly as generate() does it, on the same shape, since probabilities that underflow to zero tie.
+    absent = (scores[:1] + _ABSENT_BEAM).expand(max(work.request.options.num_beams - len(scores), 0), -1)
+    probabilities = torch.cat([totals, absent]).view(1, -1).softmax(-1)
+    speeds = probabilities / draws.race(*probabilities.shape)
+    drawn = torch.full((speeds.shape[1],), -torch.inf)
+    drawn[speeds.topk(min(work.count, speeds.shape[1])).indices[0]] = 0.0
+    return top_in_order(drawn[: scores.numel()].view_as(scores), width)

@@ -1,0 +1,75 @@
+"""A request, as the scheduler sees it: the sequences that it waits for, and their blocks."""
+
+from engine_service.cache.sequence import Sequence, SequenceSet
+
+
+class Job:
+    def __init__(self, sequences: SequenceSet) -> None:
+        self.sequences = sequences
+        # The sequences that it waits for, all of one lane, and how many of their last tokens need logits.
+        self.wanted: list[Sequence] = []
+        self.keep = 0
+        # Set by `reserve`: the sequences with tokens to run, in the order that they must run in, and those tokens.
+        self.pending: list[Sequence] = []
+        self.rows = 0
+        self.last_step = 0
+        # Whether it has had the pool to itself, and been evicted all the same, since it began to wait.
+        self.has_restarted = False
+        # The wanted sequences, after the sources that they read.
+        self._needed: list[Sequence] = []
+
+    def want(self, sequences: list[Sequence], keep: int) -> None:
+        self.wanted, self.keep, self.has_restarted = sequences, keep, False
+        sources = dict.fromkeys(sequence.source for sequence in sequences if sequence.source is not None)
+        self._needed = [*sources, *sequences]
+        for sequence in sequences:
+            if sequence.cached > len(sequence.tokens) - keep:
+                sequence.rewind(len(sequence.tokens) - keep)
+
+    def want_again(self) -> None:
+        """A quicker `want` for the same sequences, once each has grown by `keep` tokens."""
+        self.has_restarted = False
+
+    def evict(self) -> None:
+        """Its wait starts over: logits that it has received so far will come again."""
+        self.sequences.evict()
+
+    def reserve(self, spare: int) -> bool:
+        """Gets it ready for a step, if `spare` blocks remain available after that."""
+        for sequence in self._needed:
+            if sequence.reserved < len(sequence.tokens):
+                if not self._take_blocks(spare):
+                    return False
+                break
+        self.pending, self.rows = [], 0
+        for sequence in self._needed:
+            if rows := len(sequence.tokens) - sequence.cached:
+                self.pending.append(sequence)
+                self.rows += rows
+        return True
+
+    def _take_blocks(self, spare: int) -> bool:
+        self._catch_up()
+        for sequence in self.wanted:
+            sequence.slide(self.keep)
+        filling = set()
+        for sequence in self._needed:
+            if (key := sequence.next_key(self.keep)) is not None:
+                # Beams that were evicted share their past again: one computes it, and the others catch up.
+                if key in filling:
+                    break
+                filling.add(key)
+            if sequence.reserved < len(sequence.tokens) and not sequence.reserve(spare):
+                return False
+            if sequence.prompt.cached_tokens is None:
+                sequence.prompt.cached_tokens = min(sequence.cached, len(sequence.prompt.tokens))
+        return True
+
+    def _catch_up(self) -> None:
+        """Comes before any window slides, as a block that one sequence is done with may be what another needs."""
+        behind = [sequence for sequence in self._needed if sequence.is_behind(self.keep)]
+        if behind and len(self.wanted) > 1:
+            for sequence in self._needed:
+                sequence.publish()
+        for sequence in behind:
+            sequence.catch_up(self.keep)

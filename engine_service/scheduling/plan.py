@@ -1,0 +1,82 @@
+"""What one step runs."""
+
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from engine_service.cache.lane import Lane
+from engine_service.cache.sequence import Sequence
+from engine_service.scheduling.job import Job
+
+J = TypeVar("J", bound=Job)
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Rows `start` to `end` of a sequence."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    # How many of its last rows need logits.
+    logits: int
+
+
+@dataclass(slots=True)
+class Share(Generic[J]):
+    """A job's part in a step."""
+
+    job: J
+    # How many of the step's rows of logits are its own.
+    logits: int
+    ends_wait: bool
+
+
+@dataclass
+class Plan(Generic[J]):
+    lane: Lane
+    chunks: list[Chunk] = field(default_factory=list)
+    # In the order of their chunks.
+    shares: list[Share[J]] = field(default_factory=list)
+
+    def take(self, jobs: list[J], budget: int) -> int:
+        """Adds the jobs' chunks while the budget of rows lasts, and returns how much of it they used."""
+        left = budget
+        for job in jobs:
+            logits, before, ends_wait = 0, left, True
+            for sequence in job.pending:
+                start, length = sequence.cached, len(sequence.tokens)
+                end = self._chunk_end(sequence, left)
+                if end > start:
+                    kept = 0 if self.lane.indivisible else max(0, end - max(start, length - job.keep))
+                    self.chunks.append(Chunk(sequence, start, end, kept))
+                    left -= end - start
+                    logits += kept
+                if end < length:
+                    # Logits must come in the order of their sequences.
+                    ends_wait = False
+                    break
+            if left < before:
+                self.shares.append(Share(job, logits, ends_wait))
+        return budget - left
+
+    def _chunk_end(self, sequence: Sequence, budget: int) -> int:
+        start, length = sequence.cached, len(sequence.tokens)
+        if sequence.lane is not self.lane:
+            return start
+        if self.lane.indivisible:
+            return length if length <= sequence.reserved and (length <= budget or not self.chunks) else start
+        end = min(length, sequence.reserved, start + budget)
+        return self._limit_media(sequence, start, end) if sequence.prompt.spans else end
+
+    def _limit_media(self, sequence: Sequence, start: int, end: int) -> int:
+        """Embedding a piece of media costs more than a whole step, so a step takes one at most."""
+        starts = _unembedded(sequence, start, end)
+        if starts and not any(_unembedded(chunk.sequence, chunk.start, chunk.end) for chunk in self.chunks):
+            del starts[0]
+        return starts[0] if starts else end
+
+
+def _unembedded(sequence: Sequence, start: int, end: int) -> list[int]:
+    """Where the media begins that these rows would have the model embed."""
+    spans = (span for span in sequence.prompt.spans if span.offset < end and start < span.end)
+    return [max(span.offset, start) for span in spans if span.is_media and sequence.lane not in span.embedded]

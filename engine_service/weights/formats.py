@@ -1,0 +1,25 @@
+"""Picks the format that a checkpoint's weights are in."""
+
+from engine_service.weights.safetensors_files import SafetensorsFiles
+from engine_service.weights.source import WeightSource
+from engine_service.weights.torch_files import TorchFiles
+from tandem.checkpoint import Checkpoint
+from tandem.errors import StartupError
+
+# In order of preference.
+_FORMATS: list[type[WeightSource]] = [SafetensorsFiles, TorchFiles]
+
+
+def open_weights(checkpoint: Checkpoint) -> WeightSource:
+    if getattr(checkpoint.config, "quantization_config", None):
+        raise StartupError(f"{checkpoint.name} cannot be served: it is stored quantized; serve the original weights")
+    for kind in _FORMATS:
+        if (checkpoint.folder / kind.filename).is_file():
+            return kind([checkpoint.folder / kind.filename])
+        shards = sorted(set(checkpoint.read_json(f"{kind.filename}.index.json").get("weight_map", {}).values()))
+        for shard in shards:
+            if not (checkpoint.folder / shard).is_file():
+                raise StartupError(f"{checkpoint.name} has no {shard}, which its index of weights lists")
+        if shards:
+            return kind([checkpoint.folder / shard for shard in shards])
+    raise StartupError(f"{checkpoint.name} has no weights: no {' or '.join(kind.filename for kind in _FORMATS)}")
