@@ -20,9 +20,11 @@ lint: $(READY)
 	$(BIN)/lint-imports
 	$(BIN)/buf lint protos
 	scripts/generate_stubs.sh --check
+	$(BIN)/python scripts/option_reference.py --check
 
-stubs:  ## Regenerate the stubs of every language, and docs/api.md
+stubs: $(READY)  ## Regenerate the stubs of every language, the client's keywords, and the docs' reference tables
 	scripts/generate_stubs.sh
+	$(BIN)/python scripts/option_reference.py
 
 bench: $(READY)  ## Takes flags: make bench FLAGS=--baseline-only
 	$(BIN)/python -m benchmarks $(FLAGS)

@@ -1,7 +1,7 @@
 """Loads everything that an engine needs, from a model's name and the settings."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from engine_service.runtime.backend import choose_kernels
 from engine_service.runtime.capacity import fit_cache, free_bytes, kv_layout, require_memory
 from engine_service.runtime.model import ModelRuntime
 from engine_service.runtime.parallel import Followers
-from engine_service.speech.transcribe import Speech
+from engine_service.speech.controls import Speech
 from engine_service.weights.formats import open_weights
 from engine_service.weights.reader import Shard, Weights
 from tandem.checkpoint import Checkpoint, find_checkpoint
@@ -106,7 +106,9 @@ def _load_resources(model_name: str, settings: EngineSettings) -> Resources:
 
     generation = generation_settings(checkpoint)
     bos = generation.get("bos_token_id", tokenizer.bos_token_id)
+    speech = Speech(checkpoint, generation, tokenizer, model.audio.window_frames) if model.audio else None
     defaults = model_defaults(generation, host.vocab_size, has_encoder=model.encoder is not None)
+    defaults = replace(defaults, transcription=speech.defaults if speech else None)
     return Resources(
         settings=settings,
         main=main,
@@ -114,7 +116,7 @@ def _load_resources(model_name: str, settings: EngineSettings) -> Resources:
         host=host,
         defaults=defaults,
         bos_token_id=bos,
-        speech=Speech.from_settings(generation, model.audio.window_frames) if model.audio else None,
+        speech=speech,
         plugins=plugins,
         grammars=GrammarCompiler(vocabulary, tokenizer),
         runtime=_describe(main, precision, settings),

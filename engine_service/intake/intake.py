@@ -5,11 +5,10 @@ import secrets
 from typing import Any
 
 from engine_service.cache.prompt import Prompt
-from engine_service.intake.config import read_config, read_output_options
 from engine_service.intake.inputs import PromptReader
 from engine_service.loop.task import Task
-from engine_service.options.options import Mode, Options
-from engine_service.options.ranges import check_values
+from engine_service.options.options import Mode, Options, OutputOptions
+from engine_service.options.ranges import check_range, check_values
 from engine_service.options.resolve import resolve_lengths, resolve_options
 from engine_service.request.draws import Draws, TorchDraws
 from engine_service.request.request import Request
@@ -20,6 +19,8 @@ from engine_service.strategies.assisted import assisted
 from engine_service.strategies.beam import beam_search
 from engine_service.strategies.sample import sample
 from tandem.errors import FieldError
+from tandem.options.codec import read_config
+from tandem.options.table import Range
 from tandem.v1.engine_pb2 import EngineRequest
 
 _STRATEGIES: dict[Mode, Strategy] = {
@@ -48,18 +49,20 @@ class Intake:
         requested = read_config(message.config)
         check_values(requested, resources.host.vocab_size, settings)
         options = resolve_options(requested, resources.defaults)
-        output_options = read_output_options(message.output, settings)
         prompt = self._prompts.read(message.inputs, "inputs", options)
         negative = self._negative(message, prompt, options)
         self._check_fit(options, requested, prompt)
-        if output_options.prompt_logprobs is not None and not prompt.has_ids:
-            raise FieldError("output.prompt_logprobs", "is set, but a prompt of embeddings has no tokens to score")
+        if resources.speech is not None:
+            wanted = resources.speech.resolve(
+                requested.get("transcription"), prompt.tokens, use_defaults=options.use_model_defaults
+            )
+            options = dataclasses.replace(options, transcription=wanted)
+        output_options = self._output_options(message, prompt)
 
         longest = max(len(part.tokens) + max(part.position_shift, 0) for part in (prompt, negative) if part is not None)
         lengths = resolve_lengths(options, requested, prompt, resources.main.lane.context_length - longest)
-        request = Request(
-            resources.host, prompt, options, output_options, lengths, self._draws(message, options), negative
-        )
+        draws = self._draws(message, options)
+        request = Request(resources.host, prompt, options, output_options, lengths, draws, negative)
         if options.constraint is not None:
             request.grammar = resources.grammars.compile(
                 options.constraint, options.eos_token_id, settings.max_constraint_bytes
@@ -67,7 +70,20 @@ class Intake:
         strategy = resources.plugins.attach(request) or _STRATEGIES[options.mode]
         # Built now, which keeps the work off the engine's thread.
         _ = request.rules
-        return Task(request, Transcriber(resources.speech, request, strategy) if resources.speech else strategy, ticket)
+        if resources.speech is not None:
+            strategy = Transcriber(resources.speech, request, strategy)
+        return Task(request, strategy, ticket)
+
+    def _output_options(self, message: EngineRequest, prompt: Prompt) -> OutputOptions:
+        options = OutputOptions(**{field.name: value for field, value in message.output.ListFields()})
+        alternatives = Range(0, self._resources.settings.max_logprobs)
+        check_range("output.logprobs", options.logprobs or 0, alternatives)
+        check_range("output.prompt_logprobs", options.prompt_logprobs or 0, alternatives)
+        if options.processed_logprobs and options.logprobs is None:
+            raise FieldError("output.processed_logprobs", "is set, but it needs logprobs")
+        if options.prompt_logprobs is not None and not prompt.has_ids:
+            raise FieldError("output.prompt_logprobs", "is set, but a prompt of embeddings has no tokens to score")
+        return options
 
     def _draws(self, message: EngineRequest, options: Options) -> Draws:
         if options.seed is not None:

@@ -3,11 +3,11 @@
 from typing import Any
 
 from engine_service.cache.pool import BLOCK_TOKENS
-from engine_service.intake.config import write_config
 from engine_service.loop.engine import Engine
 from engine_service.loop.task import Report, Summary
 from engine_service.output.stream import Logprobs
 from tandem.chunks import ChunkMerger
+from tandem.options.codec import write_config
 from tandem.v1 import generation_pb2, inputs_pb2
 from tandem.v1 import outputs_pb2 as pb
 
@@ -65,7 +65,7 @@ def _add_summary(response: pb.GenerateResponse, summary: Summary) -> None:
     response.timings.prefill_seconds = summary.prefill_seconds
     response.timings.decode_seconds = summary.decode_seconds
     response.mode = getattr(pb, f"DECODING_MODE_{summary.options.mode.name}")
-    response.config.CopyFrom(write_config(summary.options))
+    response.config.CopyFrom(write_config(vars(summary.options)))
 
 
 def describe(engine: Engine) -> generation_pb2.GetModelInfoResponse:
@@ -81,7 +81,7 @@ def describe(engine: Engine) -> generation_pb2.GetModelInfoResponse:
         vocab_size=resources.host.vocab_size,
         hidden_size=model.decoder.width,
         modalities=[inputs_pb2.MODALITY_AUDIO] if model.audio else modalities,
-        defaults=write_config(resources.defaults),
+        defaults=write_config(vars(resources.defaults)),
         runtime=resources.runtime,
         plugins=resources.plugins.names,
         deterministic=resources.deterministic,

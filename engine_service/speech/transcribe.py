@@ -1,19 +1,17 @@
 """Whisper's way of decoding: it finds the language, then hands each window of audio to another strategy."""
 
 import dataclasses
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from engine_service.cache.prompt import Prompt, Span
 from engine_service.cache.sequence import Sequence
-from engine_service.options.options import Transcription
 from engine_service.options.resolve import Lengths
 from engine_service.output.stream import FinishReason, Output, Segment
 from engine_service.request.forward import Forward, Steps
 from engine_service.request.request import Request
 from engine_service.request.work import Strategy
+from engine_service.speech.controls import Speech
 from engine_service.speech.timestamps import FRAMES_A_ROW, SECONDS_A_FRAME, TimestampRules, split_segments
 from tandem.errors import FieldError
 
@@ -21,63 +19,19 @@ from tandem.errors import FieldError
 _WINDOW_ENDS = (FinishReason.EOS, FinishReason.LENGTH)
 
 
-@dataclass(frozen=True)
-class Speech:
-    """A speech model's control tokens."""
-
-    window_frames: int
-    # By code, such as "en". Empty for a model of English alone.
-    languages: dict[str, int]
-    tasks: dict[str, int]
-    no_timestamps: int
-    latest_first_timestamp: int | None
-
-    @staticmethod
-    def from_settings(settings: dict[str, Any], window_frames: int) -> "Speech":
-        known = settings.get("lang_to_id", {}) if settings.get("is_multilingual", True) else {}
-        languages = {token.strip("<|>"): index for token, index in known.items()}
-        latest = settings.get("max_initial_timestamp_index")
-        return Speech(
-            window_frames, languages, settings.get("task_to_id", {}), settings["no_timestamps_token_id"], latest
-        )
-
-    def language_code(self, wanted: Transcription) -> str | None:
-        """None if it is to be detected."""
-        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
-
-        if wanted.translate and not self.languages:
-            raise FieldError("config.transcription.translate", "is set, but this model knows only English")
-        if wanted.language is None:
-            return None if self.languages else "en"
-        name = wanted.language.lower().strip("<|>")
-        code: str = TO_LANGUAGE_CODE.get(name, name)
-        if code not in (known := self.languages or ["en"]):
-            raise FieldError("config.transcription.language", f"got {name[:40]!r}; must be one of {' '.join(known)}")
-        return code
-
-    def control_tokens(self, language: str, *, translate: bool, timestamps: bool) -> list[int]:
-        task = self.tasks["translate" if translate else "transcribe"] if self.languages else None
-        tokens = [] if task is None else [self.languages[language], task]
-        return tokens if timestamps else [*tokens, self.no_timestamps]
-
-
 class Transcriber:
     """The request's prompt is the start token and any forced prefix; its source spans all of the audio."""
 
     def __init__(self, speech: Speech, request: Request, inner: Strategy) -> None:
+        source, wanted = request.prompt.source, request.options.transcription
+        assert source is not None and wanted is not None
         self._speech, self._inner = speech, inner
-        self._wanted = request.options.transcription or Transcription()
-        self._language = speech.language_code(self._wanted)
-        source = request.prompt.source
-        assert source is not None
+        self._language = speech.language_code(wanted) or speech.language_among(request.prompt.tokens)
+        self._translate = wanted.translate
+        self._is_encoded = source.is_encoded
         self._frames = speech.window_frames if source.is_encoded else source.spans[0].data.shape[1]
         self._is_long = self._frames > speech.window_frames
-        self._timestamps = self._wanted.return_timestamps or self._is_long
-        # A prefix that has control tokens of its own is taken whole, as transformers takes decoder_input_ids.
-        controls = {*speech.languages.values(), *speech.tasks.values(), speech.no_timestamps}
-        self._is_controlled = not controls.isdisjoint(request.prompt.tokens)
-        if self._is_controlled and (self._wanted.language is not None or self._wanted.translate):
-            raise FieldError("config.transcription", "cannot be combined with a decoder prefix that has control tokens")
+        self._timestamps = wanted.return_timestamps or self._is_long
         if self._timestamps and request.options.num_return_sequences > 1:
             problem = "must be 1 with timestamps, which audio longer than one window needs"
             raise FieldError("config.num_return_sequences", f"got {request.options.num_return_sequences}; {problem}")
@@ -93,33 +47,45 @@ class Transcriber:
         probe = request.sequences.open(
             request.host.lane, dataclasses.replace(request.prompt, tokens=[start], source=window)
         )
-        given = (code for code, token in self._speech.languages.items() if token in prefix)
-        language = self._language or next(given, None) or (yield from self._detect_language(probe))
-        controls = self._speech.control_tokens(language, translate=self._wanted.translate, timestamps=self._timestamps)
-        head = [start] if self._is_controlled else [start, *controls]
+        language = self._language or (yield from self._detect_language(probe))
+        request.output(0).delta().language = language
         request.usage.prompt_tokens = 0
-        seek, draws = 0, request.draws
+
+        head = [start, *self._speech.control_tokens(language, translate=self._translate, timestamps=self._timestamps)]
+        tokens = [start, *prefix] if self._speech.has_controls(prefix) else [*head, *prefix]
+        first = self._part(request, window, tokens, 0)
+        first.draws = request.draws
+        if self._timestamps:
+            yield from self._decode_segments(request, first, head, language)
+            return
+        # One window and nothing to take back, so its tokens stream as they come.
+        first.outputs, first.unsent = request.outputs, request.unsent
+        yield from self._decode(request, first)
+        for output in request.outputs.values():
+            output.delta().language = language
+
+    def _decode_segments(self, request: Request, part: Request, head: list[int], language: str) -> Steps[None]:
+        """Decodes `part`, and then each further window from the prompt `head`, until the audio ends."""
+        seek = 0
         while True:
-            part = self._part(request, window, head + prefix, seek)
-            part.draws, draws = draws, draws.next_round()
-            if not self._timestamps:
-                # One window and nothing to take back, so its tokens stream as they come.
-                part.outputs, part.unsent = request.outputs, request.unsent
+            next_draws = part.draws.next_round()
             request.output(0).delta().language = language
-            yield from self._inner(part)
-            request.usage.prompt_tokens += len(part.prompt.tokens) + len(window.tokens)
-            request.usage.cached_tokens += (part.prompt.cached_tokens or 0) + (window.cached_tokens or 0)
-            request.sequences.release()
-            if not self._timestamps:
-                for output in request.outputs.values():
-                    output.delta().language = language
-                return
+            yield from self._decode(request, part)
             result = part.output(0)
             seek += self._send_segments(request, result, seek)
-            if seek >= self._frames or result.finish_reason not in _WINDOW_ENDS or window.is_encoded:
+            if seek >= self._frames or result.finish_reason not in _WINDOW_ENDS or self._is_encoded:
                 break
-            window, head, prefix = self._window(request.prompt, seek), [start, *controls], []
+            part = self._part(request, self._window(request.prompt, seek), head, seek)
+            part.draws = next_draws
         request.output(0).finish(result.finish_reason or FinishReason.LENGTH, None if self._is_long else result.score)
+
+    def _decode(self, request: Request, part: Request) -> Steps[None]:
+        yield from self._inner(part)
+        assert part.prompt.source is not None
+        for prompt in (part.prompt, part.prompt.source):
+            request.usage.prompt_tokens += len(prompt.tokens)
+            request.usage.cached_tokens += prompt.cached_tokens or 0
+        request.sequences.release()
 
     def _window(self, prompt: Prompt, seek: int) -> Prompt:
         source, size = prompt.source, self._speech.window_frames
@@ -142,15 +108,17 @@ class Transcriber:
         room = request.host.lane.context_length - len(tokens)
         if room < 1:
             raise FieldError("inputs.encoder_decoder.decoder_prompt_token_ids", "leave no room for the control tokens")
-        asked = options.max_new_tokens if options.max_new_tokens is not None else options.max_length or room
-        least = (
-            options.min_new_tokens if options.min_new_tokens is not None else max(options.min_length - len(tokens), 0)
-        )
+        least, most = options.min_new_tokens, options.max_new_tokens
+        if least is None:
+            least = max(options.min_length - len(tokens), 0)
+        if most is None:
+            most = options.max_length or room
+        most = min(most, room)
         if negative is not None:
             negative = dataclasses.replace(negative, tokens=tokens, source=self._window(negative, seek))
         part = request.derive(
             prompt=dataclasses.replace(request.prompt, tokens=tokens, source=window),
-            lengths=Lengths(least, min(asked, room), min(asked, room)),
+            lengths=Lengths(least, most, most),
             negative=negative,
         )
         if self._timestamps:
@@ -165,16 +133,19 @@ class Transcriber:
         first_timestamp, output = self._speech.no_timestamps + 1, request.output(0)
         frames = min(self._frames - seek, self._speech.window_frames)
         tokens = result.tokens[:-1] if result.finish_reason is FinishReason.EOS else result.tokens
-        cuts, covered = split_segments(
-            tokens, first_timestamp, frames, keep_rest=result.finish_reason not in _WINDOW_ENDS
-        )
+        is_last = result.finish_reason not in _WINDOW_ENDS
+        cuts, covered = split_segments(tokens, first_timestamp, frames, keep_rest=is_last)
         for cut in cuts:
             before = len(output.delta().text)
             for at in range(cut.first, cut.end):
                 hidden = tokens[at] >= first_timestamp and not request.output_options.keep_special_tokens
                 output.emit(tokens[at], result.logprobs[at] if result.logprobs else None, as_text=not hidden)
             text = output.flush_text()[before:].decode(errors="replace")
-            times = (round((seek + frame) * SECONDS_A_FRAME, 2) for frame in (cut.start_frame, cut.end_frame))
-            output.delta().segments.append(Segment(next(times), next(times), text))
+            segment = Segment(_seconds(seek + cut.start_frame), _seconds(seek + cut.end_frame), text)
+            output.delta().segments.append(segment)
         # A window that ends where it began would be decoded for ever.
         return covered or frames
+
+
+def _seconds(frame: int) -> float:
+    return round(frame * SECONDS_A_FRAME, 2)

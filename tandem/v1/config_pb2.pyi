@@ -146,14 +146,18 @@ class SequenceBiases(_message.Message):
     def __init__(self, values: _Optional[_Iterable[_Union[SequenceBias, _Mapping]]] = ...) -> None: ...
 
 class Transcription(_message.Message):
-    __slots__ = ("language", "translate", "return_timestamps")
+    __slots__ = ("language", "translate", "return_timestamps", "use_default_task", "use_default_timestamps")
     LANGUAGE_FIELD_NUMBER: _ClassVar[int]
     TRANSLATE_FIELD_NUMBER: _ClassVar[int]
     RETURN_TIMESTAMPS_FIELD_NUMBER: _ClassVar[int]
+    USE_DEFAULT_TASK_FIELD_NUMBER: _ClassVar[int]
+    USE_DEFAULT_TIMESTAMPS_FIELD_NUMBER: _ClassVar[int]
     language: str
     translate: bool
     return_timestamps: bool
-    def __init__(self, language: _Optional[str] = ..., translate: bool = ..., return_timestamps: bool = ...) -> None: ...
+    use_default_task: bool
+    use_default_timestamps: bool
+    def __init__(self, language: _Optional[str] = ..., translate: bool = ..., return_timestamps: bool = ..., use_default_task: bool = ..., use_default_timestamps: bool = ...) -> None: ...
 
 class SequenceBias(_message.Message):
     __slots__ = ("ids", "bias")

@@ -1,8 +1,3 @@
-import os
-import shutil
-import subprocess
-
-import av
 import numpy as np
 import pytest
 import torch
@@ -23,23 +18,6 @@ SENTENCES = [
 @pytest.fixture(scope="module")
 def model():
     return "openai/whisper-tiny"
-
-
-@pytest.fixture(scope="module")
-def speak(tmp_path_factory):
-    if not shutil.which("espeak-ng") and not os.environ.get("CI"):
-        pytest.skip("needs espeak-ng")
-
-    def samples(text, voice="en-us"):
-        path = tmp_path_factory.mktemp("speech") / "speech.wav"
-        subprocess.run(["espeak-ng", "-v", voice, "-s", "140", "-w", path, text], check=True)
-        resampler = av.AudioResampler("flt", "mono", 16000)
-        with av.open(str(path)) as file:
-            return np.concatenate(
-                [out.to_ndarray()[0] for frame in file.decode(audio=0) for out in resampler.resample(frame)]
-            )
-
-    return samples
 
 
 @pytest.fixture(scope="module")

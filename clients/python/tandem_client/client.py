@@ -11,6 +11,7 @@ from tandem.v1 import generation_pb2 as pb
 from tandem.v1.generation_pb2_grpc import GenerationServiceStub
 from tandem.v1.inputs_pb2 import ProcessorInputs
 from tandem.v1.outputs_pb2 import GenerateResponse
+from tandem.values import to_ids
 from tandem_client import requests
 from tandem_client.batches import Batch
 from tandem_client.connection import Security, read_access
@@ -20,7 +21,6 @@ from tandem_client.prompts import Ids, Messages, PromptLike
 from tandem_client.requests import Deadline
 from tandem_client.results import ModelInfo, Result, read_info, read_result
 from tandem_client.sent_media import SentMedia, wants_source
-from tandem_client.values import to_ids
 
 DEFAULT_TARGET = f"127.0.0.1:{DEFAULT_PORT}"
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tandem.tensors import encode_tensor
 from tandem.v1 import inputs_pb2 as pb
-from tandem_client.values import is_array, to_int, to_numpy, to_str, wrong_type
+from tandem.values import is_array, to_int, to_numpy, to_str, wrong_type
 
 _ORIENTATION = 0x0112
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tandem.v1 import inputs_pb2 as pb
+from tandem.values import to_json, to_list, to_str, wrong_type
 from tandem_client.media import Audio, Image, Media, Video
-from tandem_client.values import to_json, to_list, to_str, wrong_type
 
 _KEYS = ("role", "content", "tool_calls", "tool_call_id", "name")
 _KINDS: dict[str, type[Media]] = {"image": Image, "audio": Audio, "video": Video}

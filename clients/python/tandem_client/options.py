@@ -1,20 +1,13 @@
 """The keywords that a call takes. None always means "not given"."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypedDict
 
+from tandem.options.keywords import Plugin
+from tandem.values import Array
 from tandem_client.prompts import Ids, PromptLike
-from tandem_client.values import Array
 
-
-@dataclass(frozen=True)
-class Plugin:
-    """Code that the server's operator installed, and the arguments to build it with."""
-
-    name: str
-    arguments: Mapping[str, Any] = field(default_factory=dict)
-
+__all__ = ["Options", "Plugin", "PromptOptions"]
 
 PluginLike: TypeAlias = str | Plugin | tuple[str, Mapping[str, Any]] | Mapping[str, Any]
 
@@ -52,6 +45,7 @@ class PromptOptions(TypedDict, total=False):
 
 
 class Options(PromptOptions, total=False):
+    # Generated from tandem/options/ by `make stubs`.
     max_new_tokens: int | None
     min_new_tokens: int | None
     max_length: int | None
@@ -59,9 +53,6 @@ class Options(PromptOptions, total=False):
     max_time: float | None
     stop_strings: str | Sequence[str] | None
     eos_token_id: int | Ids | None
-    bos_token_id: int | None
-    pad_token_id: int | None
-
     do_sample: bool | None
     temperature: float | None
     top_k: int | None
@@ -73,30 +64,23 @@ class Options(PromptOptions, total=False):
     eta_cutoff: float | None
     seed: int | None
     num_return_sequences: int | None
-
     num_beams: int | None
     length_penalty: float | None
     early_stopping: bool | Literal["never"] | None
-
     use_assistant: bool | None
     num_assistant_tokens: int | None
     assistant_confidence_threshold: float | None
     prompt_lookup_num_tokens: int | None
     max_matching_ngram_size: int | None
-
     guidance_scale: float | None
-    negative_prompt: "PromptLike | None"
-    negative_prompt_ids: Ids | None
-    negative_prompt_attention_mask: Ids | None
-
     repetition_penalty: float | None
     encoder_repetition_penalty: float | None
     no_repeat_ngram_size: int | None
     encoder_no_repeat_ngram_size: int | None
     bad_words_ids: Sequence[Ids] | None
     sequence_bias: Mapping[Any, float] | Sequence[Sequence[Any]] | None
-    suppress_tokens: Ids | None
-    begin_suppress_tokens: Ids | None
+    suppress_tokens: int | Ids | None
+    begin_suppress_tokens: int | Ids | None
     forced_bos_token_id: int | Ids | None
     forced_eos_token_id: int | Ids | None
     decoder_start_token_id: int | None
@@ -105,27 +89,32 @@ class Options(PromptOptions, total=False):
     remove_invalid_values: bool | None
     presence_penalty: float | None
     frequency_penalty: float | None
-
-    # At most one constraint. A schema is a dictionary, JSON text or a pydantic model.
+    logits_processors: PluginLike | Sequence[PluginLike] | None
+    stopping_criteria: PluginLike | Sequence[PluginLike] | None
+    custom_generate: PluginLike | None
+    use_cache: bool | None
+    use_model_defaults: bool | None
     json_schema: Any
     regex: str | None
     grammar: str | None
     choices: Sequence[str] | None
-
-    logits_processor: PluginLike | Sequence[PluginLike] | None
-    logits_processors: PluginLike | Sequence[PluginLike] | None
-    stopping_criteria: PluginLike | Sequence[PluginLike] | None
-    custom_generate: PluginLike | None
-
-    use_cache: bool | None
-    use_model_defaults: bool | None
-    # A dictionary of these options, or a transformers.GenerationConfig. Keywords override it.
-    generation_config: Any
-    return_dict_in_generate: bool | None
-
     language: str | None
     task: Literal["transcribe", "translate"] | None
     return_timestamps: bool | None
+    # End of the generated part.
+
+    # Another name of logits_processors.
+    logits_processor: PluginLike | Sequence[PluginLike] | None
+    bos_token_id: int | None
+    pad_token_id: int | None
+
+    negative_prompt: "PromptLike | None"
+    negative_prompt_ids: Ids | None
+    negative_prompt_attention_mask: Ids | None
+
+    # A dictionary of these options, or a transformers.GenerationConfig. Keywords override it.
+    generation_config: Any
+    return_dict_in_generate: bool | None
 
     logprobs: int | None
     prompt_logprobs: int | None

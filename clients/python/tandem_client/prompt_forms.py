@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tandem.v1 import inputs_pb2 as pb
+from tandem.values import is_array, is_int, to_bool, to_int, to_json, to_str, wrong_type
 from tandem_client.media import Audio, Image, Media, Video, media_list
 from tandem_client.prompts import (
     Chat,
@@ -15,7 +16,6 @@ from tandem_client.prompts import (
     simple_prompt,
     to_singleton,
 )
-from tandem_client.values import is_array, is_int, to_bool, to_int, to_json, to_str, wrong_type
 
 # The names that vLLM and transformers use, and the one used below.
 _ALIASES = {

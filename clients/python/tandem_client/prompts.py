@@ -7,9 +7,7 @@ import numpy as np
 
 from tandem.tensors import encode_tensor
 from tandem.v1 import inputs_pb2 as pb
-from tandem_client.media import Media, media_list
-from tandem_client.messages import to_message
-from tandem_client.values import (
+from tandem.values import (
     Array,
     is_array,
     is_list,
@@ -21,6 +19,8 @@ from tandem_client.values import (
     to_str,
     wrong_type,
 )
+from tandem_client.media import Media, media_list
+from tandem_client.messages import to_message
 
 Ids: TypeAlias = Sequence[int] | Array
 Messages: TypeAlias = Sequence[Mapping[str, Any]]

@@ -6,10 +6,10 @@ from typing import Any
 
 from tandem.v1 import generation_pb2 as pb
 from tandem.v1.inputs_pb2 import ProcessorInputs, Prompt
+from tandem.values import is_array, to_float, to_int, to_str
 from tandem_client.config import build_config, with_generation_config
 from tandem_client.prompt_forms import PROMPT_KEYS, read_prompt, split_batch
 from tandem_client.results import ModelInfo
-from tandem_client.values import is_array, to_float, to_int, to_str
 
 _NEGATIVE_KEYS = {"negative_prompt_ids": "input_ids", "negative_prompt_attention_mask": "attention_mask"}
 _ROW_KEYS = ("attention_mask", "position_ids", "token_type_ids")

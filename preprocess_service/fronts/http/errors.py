@@ -9,8 +9,8 @@ from aiohttp.typedefs import Handler
 from google.rpc.error_details_pb2 import BadRequest
 from grpc import StatusCode
 
-from preprocess_service.fronts.http.options import ALIASES
 from tandem.errors import RequestError, read_retry_seconds
+from tandem.options.keywords import OPENAI_NAMES
 
 _STATUSES = {
     StatusCode.INVALID_ARGUMENT: (400, "invalid_request_error"),
@@ -22,7 +22,7 @@ _STATUSES = {
     StatusCode.UNAVAILABLE: (503, "server_error"),
     StatusCode.DEADLINE_EXCEEDED: (504, "server_error"),
 }
-_PARAMS = {own: name for name, own in reversed(ALIASES.items())} | {"prompt.media[0].data": "file"}
+_PARAMS = {own: name for name, own in reversed(OPENAI_NAMES.items())} | {"prompt.media[0].data": "file"}
 
 
 def describe(error: RequestError) -> tuple[int, dict[str, Any]]:

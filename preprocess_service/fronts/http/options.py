@@ -8,35 +8,36 @@ from google.protobuf.message import Message
 
 from preprocess_service.fronts.http.fields import Fields
 from tandem.errors import FieldError
+from tandem.options import codec
+from tandem.options.keywords import CONSTRAINTS, KEYWORDS, OPENAI_NAMES, PARTS, set_json_keyword
 from tandem.v1.config_pb2 import GenerationConfig
 from tandem.v1.generation_pb2 import GenerateRequest
 
-ALIASES = {
-    "max_tokens": "max_new_tokens",
-    "max_completion_tokens": "max_new_tokens",
-    "n": "num_return_sequences",
-    "stop": "stop_strings",
-    "logit_bias": "sequence_bias",
-}
-_CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")
-_EARLY_STOPPING = {True: "WHEN_FULL", False: "HEURISTIC", "never": "NEVER"}
-_OWN = GenerationConfig.DESCRIPTOR.fields_by_name
+# They apply in place of the model's.
+_OPENAI_DEFAULTS = {"do_sample": True, "temperature": 1.0, "top_p": 1.0, "top_k": 0}
 
 
 def read_config(body: Fields, config: GenerationConfig) -> None:
-    given: dict[str, str] = {}
+    values: dict[str, Any] = {}
+    # For each option, the field of the body that has set it.
+    set_by: dict[str, str] = {}
     if body.take("ignore_eos", bool):
-        config.eos_token_id.SetInParent()
-        given["eos_token_id"] = "ignore_eos"
-    for name in [name for name in body.left if name in (*_CONSTRAINTS, *ALIASES) or name in _OWN]:
-        own = "constraint" if name in _CONSTRAINTS else ALIASES.get(name, name)
-        if given.setdefault(own, name) != name:
-            raise FieldError(name, f"cannot be combined with {given[own]}")
-        value = body.left.pop(name)
+        values["eos_token_id"], set_by["eos_token_id"] = (), "ignore_eos"
+    # Beside the keywords for their parts, these are taken whole, as protobuf writes them in JSON.
+    for name in body.left.keys() & PARTS.keys():
+        assign(config, name, body.left.pop(name), name)
+        set_by[name] = name
+    values |= codec.read_config(config)
+    for name in [name for name in body.left if name in KEYWORDS or name in OPENAI_NAMES]:
+        keyword, value = OPENAI_NAMES.get(name, name), body.left.pop(name)
+        option = "constraint" if name in CONSTRAINTS else keyword
+        if set_by.setdefault(option, name) != name:
+            raise FieldError(name, f"cannot be combined with {set_by[option]}")
         try:
-            assign(config, own, _as_proto_json(name, own, value), name)
-        except (ValueError, TypeError, KeyError, AttributeError):
-            raise FieldError(name, f"got {value!r:.80}, which is not of the form that it takes") from None
+            set_json_keyword(values, keyword, _as_keyword_takes(name, value))
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise FieldError(name, str(error).removeprefix(f"{keyword} ")) from None
+    config.MergeFrom(codec.write_config(values))
 
 
 def read_options(body: Fields, request: GenerateRequest) -> None:
@@ -44,9 +45,8 @@ def read_options(body: Fields, request: GenerateRequest) -> None:
     request.model = body.take("model", str) or ""
     read_config(body, config)
     _read_response_format(body.inside("response_format"), config)
-    # OpenAI's defaults, in place of the model's.
     if config.do_sample or not config.HasField("do_sample"):
-        for name, value in (("do_sample", True), ("temperature", 1.0), ("top_p", 1.0), ("top_k", 0)):
+        for name, value in _OPENAI_DEFAULTS.items():
             if not config.HasField(name):
                 setattr(config, name, value)
     if (negative := body.take("negative_prompt", str)) is not None:
@@ -71,37 +71,19 @@ def assign(message: Message, name: str, value: Any, field: str) -> None:
         raise FieldError(field, f"got {value!r:.80}: {str(error).rpartition('field: ')[2]:.200}") from None
 
 
-def _as_proto_json(name: str, own: str, value: Any) -> Any:
-    listed = value if isinstance(value, list) else [value]
+def _as_keyword_takes(name: str, value: Any) -> Any:
+    """The few forms that only HTTP has."""
     if name == "logit_bias":
-        return {"values": [{"ids": [token], "bias": bias} for token, bias in value.items()]}
-    if name == "choices":
-        return {name: {"values": listed}}
-    if name in _CONSTRAINTS:
-        return {name: json.dumps(value) if isinstance(value, dict) else value}
+        if not isinstance(value, dict):
+            raise TypeError(f"got {value!r:.80}; must be an object of token ids and their biases")
+        return [[token, bias] for token, bias in value.items()]
     if name == "seed" and type(value) is int:
         return value % 2**32
-    if name == "early_stopping":
-        return f"EARLY_STOPPING_{_EARLY_STOPPING[value]}"
-    kind = _OWN[own].message_type
-    match kind.name if kind else None:
-        case "TokenIds":
-            return {"ids": listed}
-        case "Strings":
-            return {"values": listed}
-        case "TokenSequences":
-            return {"values": [{"ids": ids} for ids in value]}
-        case "SequenceBiases":
-            return {"values": [{"ids": ids, "bias": bias} for ids, bias in value]}
-        case "DecayPenalty":
-            return dict(zip(("start_index", "decay_factor"), value, strict=True))
-        case "Plugin":
-            return _plugin(value) if name == "custom_generate" else [_plugin(each) for each in listed]
-    return value
-
-
-def _plugin(value: Any) -> Any:
-    return {"name": value} if isinstance(value, str) else value | {"arguments": json.dumps(value.get("arguments", {}))}
+    if name == "choices":
+        return value if isinstance(value, list) else [value]
+    if name == "early_stopping" and value in (0, 1):
+        return bool(value)
+    return json.dumps(value) if name in CONSTRAINTS and isinstance(value, dict) else value
 
 
 def _read_response_format(form: Fields, config: GenerationConfig) -> None:

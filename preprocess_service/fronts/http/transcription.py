@@ -28,14 +28,15 @@ def read_transcription(form: Mapping[str, Any]) -> tuple[GenerateRequest, str]:
     request.prompt.media.add(modality=MODALITY_AUDIO, data=upload.file.read())
     kind = body.one_of("response_format", "json", "text", *_TIMED_FORMATS)
     config = request.config
+    if body.left.get("language") == "":
+        del body.left["language"]
+    if kind in _TIMED_FORMATS:
+        body.left["return_timestamps"] = True
     read_config(body, config)
     if config.num_return_sequences > 1:
         raise FieldError("num_return_sequences", "must be 1: a transcription has one text")
     if config.HasField("temperature") and not config.HasField("do_sample"):
         config.do_sample = config.temperature != 0
-    config.transcription.return_timestamps = kind in _TIMED_FORMATS
-    if language := body.take("language", str):
-        config.transcription.language = language
     for name, neutral in (("timestamp_granularities[]", "segment"), ("stream", False), ("prompt", "")):
         body.one_of(name, neutral)
     body.finish()

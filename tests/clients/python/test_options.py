@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+from tandem.options.codec import TYPES
 from tandem.v1.config_pb2 import GenerationConfig
 from tandem.v1.outputs_pb2 import OutputOptions
 from tandem_client import Client, Options, Plugin
@@ -79,6 +80,11 @@ FORMS = [
         {"transcription": {"language": "de", "translate": True, "return_timestamps": True}},
     ),
     (
+        {"language": "de"},
+        {"transcription": {"language": "de", "use_default_task": True, "use_default_timestamps": True}},
+    ),
+    ({"task": "transcribe", "return_timestamps": False}, {"transcription": {}}),
+    (
         {"generation_config": transformers.GenerationConfig(num_beams=3, max_length=9, bos_token_id=1), "num_beams": 2},
         {"num_beams": 2, "max_length": 9},
     ),
@@ -93,7 +99,7 @@ def client(front):
 
 def test_the_forms_and_the_types_cover_the_schema():
     fields = set(GenerationConfig.DESCRIPTOR.fields_by_name)
-    assert {name for _, config in FORMS for name in config} == fields
+    assert {TYPES[name] for _, config in FORMS for name in config} == set(TYPES.values())
     fields |= set(OutputOptions.DESCRIPTOR.fields_by_name)
     assert fields - set(Options.__annotations__) == {"constraint", "transcription"}
 

@@ -144,13 +144,20 @@ export interface SequenceBiases {
 }
 
 export interface Transcription {
-  /** Unset: detected. */
+  /** A name, a code, or "auto" to detect it. Unset: the model's language, or detected if it has none. */
   language?:
     | string
     | undefined;
   /** Translate into English instead of transcribing. */
   translate: boolean;
   returnTimestamps: boolean;
+  /**
+   * The two fields above cannot be left unset, so false overrides the model's generation_config.json.
+   * True: the model's task applies, in place of translate.
+   */
+  useDefaultTask: boolean;
+  /** True: the model's return_timestamps applies, in place of the one above. */
+  useDefaultTimestamps: boolean;
 }
 
 export interface SequenceBias {
@@ -1133,7 +1140,13 @@ export const SequenceBiases: MessageFns<SequenceBiases> = {
 };
 
 function createBaseTranscription(): Transcription {
-  return { language: undefined, translate: false, returnTimestamps: false };
+  return {
+    language: undefined,
+    translate: false,
+    returnTimestamps: false,
+    useDefaultTask: false,
+    useDefaultTimestamps: false,
+  };
 }
 
 export const Transcription: MessageFns<Transcription> = {
@@ -1146,6 +1159,12 @@ export const Transcription: MessageFns<Transcription> = {
     }
     if (message.returnTimestamps !== false) {
       writer.uint32(24).bool(message.returnTimestamps);
+    }
+    if (message.useDefaultTask !== false) {
+      writer.uint32(32).bool(message.useDefaultTask);
+    }
+    if (message.useDefaultTimestamps !== false) {
+      writer.uint32(40).bool(message.useDefaultTimestamps);
     }
     return writer;
   },
@@ -1187,6 +1206,22 @@ export const Transcription: MessageFns<Transcription> = {
             message.returnTimestamps = reader.bool();
             continue;
           }
+          case 4: {
+            if (tag !== 32) {
+              break;
+            }
+
+            message.useDefaultTask = reader.bool();
+            continue;
+          }
+          case 5: {
+            if (tag !== 40) {
+              break;
+            }
+
+            message.useDefaultTimestamps = reader.bool();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1207,6 +1242,8 @@ export const Transcription: MessageFns<Transcription> = {
     message.language = object.language ?? undefined;
     message.translate = object.translate ?? false;
     message.returnTimestamps = object.returnTimestamps ?? false;
+    message.useDefaultTask = object.useDefaultTask ?? false;
+    message.useDefaultTimestamps = object.useDefaultTimestamps ?? false;
     return message;
   },
 };
