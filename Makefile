@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+INSTALL_LOG := .venv/install.log
 
 .PHONY: run test test-slow lint stubs bench
 
@@ -30,7 +31,9 @@ bench: $(READY)  ## Takes flags: make bench FLAGS=--baseline-only
 	$(BIN)/python -m benchmarks $(FLAGS)
 
 $(READY): pyproject.toml constraints-dev.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/pip install --constraint constraints-dev.txt --editable ".[dev]"
+	@echo "Installing Tandem and its dependencies into .venv. This takes a few minutes; the log is $(INSTALL_LOG)."
+	@$(PYTHON) -m venv .venv
+	@{ $(BIN)/pip install --upgrade pip && $(BIN)/pip install --constraint constraints-dev.txt --editable ".[dev]"; } \
+		>$(INSTALL_LOG) 2>&1 || { cat $(INSTALL_LOG) >&2; exit 1; }
+	@echo "Installed."
 	@touch $@
