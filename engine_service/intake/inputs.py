@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine_service.cache.prompt import Prompt, Span, digest, private_scope
-from engine_service.intake.media import audio_span, image_spans
+from engine_service.intake.media import audio_span, image_spans, wrong_array
 from engine_service.options.options import Options
 from engine_service.options.ranges import check_ids
 from engine_service.resources import Resources
@@ -27,7 +27,8 @@ class PromptReader:
         if message.fingerprint not in ("", ours):
             problem = f"got {message.fingerprint[:64]!r}, from another tokenizer or media processor than {ours!r}"
             raise FieldError(f"{field}.fingerprint", problem, grpc.StatusCode.FAILED_PRECONDITION)
-        kind, wanted = message.WhichOneof("kind"), "encoder_decoder" if self._model.encoder else "decoder_only"
+        kind = message.WhichOneof("kind")
+        wanted = "encoder_decoder" if self._model.encoder else "decoder_only"
         if kind != wanted:
             raise FieldError(field, f"got {kind or 'no inputs'}; this model takes {wanted} inputs")
         inputs = getattr(message, wanted)
@@ -36,9 +37,7 @@ class PromptReader:
         else:
             prompt = self._decoder_only(inputs, f"{field}.{kind}")
         shared = options.use_cache and not self._resources.settings.no_prefix_cache
-        scope = (
-            digest(bytes([inputs.HasField("cache_salt")]), inputs.cache_salt.encode()) if shared else private_scope()
-        )
+        scope = _salted_scope(inputs) if shared else private_scope()
         parts = [part for part in (prompt, prompt.source) if part is not None]
         for part in parts:
             part.scope, part.is_shared = scope, shared
@@ -82,10 +81,9 @@ class PromptReader:
         return Prompt(tokens, positions, source=self._source(message, field))
 
     def _source(self, message: pb.EncoderDecoderInputs, field: str) -> Prompt:
-        names = ["encoder_outputs"]
-        names += (
-            ["encoder_multi_modal_data"] if self._model.audio else ["encoder_prompt_token_ids", "encoder_prompt_embeds"]
-        )
+        names = ["encoder_outputs", "encoder_prompt_token_ids", "encoder_prompt_embeds"]
+        if self._model.audio:
+            names = ["encoder_outputs", "encoder_multi_modal_data"]
         given = [known.name for known, _ in message.ListFields() if known.name.startswith("encoder_")]
         if len(given) != 1 or given[0] not in names:
             raise FieldError(field, f"got {' and '.join(given) or 'nothing to encode'}; set one of {', '.join(names)}")
@@ -111,9 +109,7 @@ class PromptReader:
         rows: NDArray[Any] = decode_tensor(tensor, field)
         width = self._model.decoder.width
         if rows.ndim != 2 or rows.shape[1] != width or rows.dtype.kind != "f":
-            raise FieldError(
-                field, f"got {rows.dtype} of shape {list(rows.shape)}; must be floats of shape [length, {width}]"
-            )
+            raise wrong_array(field, rows, f"floats of shape [length, {width}]")
         _check_length(len(rows), field, most)
         return Prompt([0] * len(rows), spans=[Span(0, len(rows), rows.astype(np.float32, copy=False))], has_ids=False)
 
@@ -124,9 +120,15 @@ class PromptReader:
         if not self._model.takes_positions:
             raise FieldError(field, "are set, but this model's positions are relative")
         most = self._lane.context_length - 2
-        if (wrong := next((position for position in positions if not 0 <= position <= most), None)) is not None:
-            raise FieldError(field, f"got {wrong}; positions must be from 0 to {most}")
+        for position in positions:
+            if not 0 <= position <= most:
+                raise FieldError(field, f"got {position}; positions must be from 0 to {most}")
         return positions
+
+
+def _salted_scope(inputs: pb.DecoderOnlyInputs | pb.EncoderDecoderInputs) -> bytes:
+    # An empty salt is a salt too, and differs from none.
+    return digest(bytes([inputs.HasField("cache_salt")]), inputs.cache_salt.encode())
 
 
 def _check_length(length: int, field: str, most: int) -> None:

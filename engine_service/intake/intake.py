@@ -103,9 +103,8 @@ class Intake:
                 return dataclasses.replace(negative, tokens=prompt.tokens, positions=prompt.positions)
             return negative
         if prompt.source is not None or not prompt.has_ids:
-            raise FieldError(
-                "negative_inputs", "guidance needs a negative prompt with embeddings or an encoder's prompt"
-            )
+            problem = "guidance needs a negative prompt with embeddings or an encoder's prompt"
+            raise FieldError("negative_inputs", problem)
         return Prompt(prompt.tokens[-1:], scope=prompt.scope, is_shared=prompt.is_shared)
 
     def _check_fit(self, options: Options, requested: dict[str, Any], prompt: Prompt) -> None:
@@ -118,5 +117,6 @@ class Intake:
         if prompt.source is None and "decoder_start_token_id" in requested:
             raise FieldError("config.decoder_start_token_id", "is set, but this model has no encoder")
         for name in ("encoder_repetition_penalty", "encoder_no_repeat_ngram_size"):
-            if not (prompt.source or prompt).has_ids and requested.get(name) not in (None, getattr(Options, name)):
+            is_asked = requested.get(name) not in (None, getattr(Options, name))
+            if is_asked and not (prompt.source or prompt).has_ids:
                 raise FieldError(f"config.{name}", f"got {requested[name]}; it needs a prompt of tokens")

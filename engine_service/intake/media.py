@@ -38,18 +38,19 @@ def audio_span(items: Sequence[pb.MultiModalData], audio: AudioInput, rows: int,
         raise FieldError(field, f"got {len(items)} items; must be one, with no placeholders")
     (features,) = _features(items[0], [pb.MODALITY_AUDIO], ["input_features"], f"{field}[0]")
     if features.ndim != 2 or len(features) != audio.mel_bins or features.dtype.kind != "f":
-        problem = (
-            f"got {features.dtype} of shape {list(features.shape)}; must be floats of shape [{audio.mel_bins}, frames]"
-        )
-        raise FieldError(f"{field}[0].features.input_features", problem)
+        wanted = f"floats of shape [{audio.mel_bins}, frames]"
+        raise wrong_array(f"{field}[0].features.input_features", features, wanted)
     return Span(0, rows, features.astype(np.float32, copy=False), is_media=True)
+
+
+def wrong_array(field: str, array: NDArray[Any], wanted: str) -> FieldError:
+    return FieldError(field, f"got {array.dtype} of shape {list(array.shape)}; must be {wanted}")
 
 
 def _features(item: pb.MultiModalData, modalities: list[Any], names: list[str], field: str) -> list[NDArray[Any]]:
     if item.modality not in modalities:
-        raise FieldError(
-            f"{field}.modality", f"got {item.modality}; must be {' or '.join(map(pb.Modality.Name, modalities))}"
-        )
+        wanted = " or ".join(map(pb.Modality.Name, modalities))
+        raise FieldError(f"{field}.modality", f"got {item.modality}; must be {wanted}")
     if set(item.features) != set(names):
         raise FieldError(f"{field}.features", f"got {sorted(item.features)[:8]}; must be {names}")
     return [decode_tensor(item.features[name], f"{field}.features.{name}") for name in names]
@@ -57,22 +58,12 @@ def _features(item: pb.MultiModalData, modalities: list[Any], names: list[str], 
 
 def _tiles(item: pb.MultiModalData, images: ImageInput, field: str) -> list[Span]:
     pixels, sizes = _features(item, [pb.MODALITY_IMAGE, pb.MODALITY_VIDEO], ["pixel_values", "valid_sizes"], field)
-    if (
-        pixels.dtype != np.uint8
-        or pixels.ndim != 4
-        or pixels.shape[3] != 3
-        or max(pixels.shape[1:3]) > images.tile_size
-    ):
+    are_rgb_tiles = pixels.dtype == np.uint8 and pixels.ndim == 4 and pixels.shape[3] == 3
+    if not are_rgb_tiles or max(pixels.shape[1:3]) > images.tile_size:
         wanted = f"uint8 of shape [tiles, height, width, 3], with sides of at most {images.tile_size}"
-        raise FieldError(
-            f"{field}.features.pixel_values", f"got {pixels.dtype} of shape {list(pixels.shape)}; must be {wanted}"
-        )
-    if (
-        sizes.shape != (len(pixels), 2)
-        or sizes.dtype.kind != "i"
-        or sizes.min() < 1
-        or (sizes > pixels.shape[1:3]).any()
-    ):
+        raise wrong_array(f"{field}.features.pixel_values", pixels, wanted)
+    is_one_size_a_tile = sizes.shape == (len(pixels), 2) and sizes.dtype.kind == "i"
+    if not is_one_size_a_tile or sizes.min() < 1 or (sizes > pixels.shape[1:3]).any():
         raise FieldError(f"{field}.features.valid_sizes", "must be an integer height and width within each tile")
     if len(item.placeholders) != len(pixels) or any(run.length != images.tokens_per_tile for run in item.placeholders):
         wanted = f"one run of {images.tokens_per_tile} tokens for each of the {len(pixels)} tiles"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import compress
 from typing import NamedTuple
 
 from tandem.vocabulary import Vocabulary
@@ -41,6 +42,13 @@ class Delta:
     language: str = ""
 
 
+class _StopMatch(NamedTuple):
+    """Where a stop string lies in the held bytes."""
+
+    start: int
+    end: int
+
+
 class TextStream:
     """Turns tokens into bytes, holding back whatever may be the beginning of a stop string."""
 
@@ -51,39 +59,56 @@ class TextStream:
         self._hidden = frozenset() if keep_special else vocabulary.special_ids
         self._stops, self._include_stop = stops, include_stop
         self._strip_space = opens_text and vocabulary.strips_leading_space
-        # A stop string can match special tokens too, so they are held with the rest, and marked 0 in `_shown`.
-        self._held = self._shown = b""
+        # A stop string can match special tokens too, so their bytes are held with the rest.
+        self._held = b""
+        # For each held byte, 1 if the caller is to see it.
+        self._is_shown = b""
         self._stopped = False
 
     def add(self, token: int) -> bytes:
-        piece, shown = self._pieces[token], token not in self._hidden
+        """Returns the text that can be sent now."""
+        piece, is_shown = self._pieces[token], token not in self._hidden
         if not self._stops:
-            return self._opened(piece) if shown else b""
+            return self._opened(piece) if is_shown else b""
         if self._stopped:
             return b""
         self._held += piece
-        self._shown += bytes([shown]) * len(piece)
-        matches = [(start, start + len(stop)) for stop in self._stops if (start := self._held.find(stop)) >= 0]
-        if matches:
-            text = self._release(min(matches)[self._include_stop])
-            self._held, self._stopped = b"", True
-            return text
-        starts = range(len(self._held))
-        return self._release(next((start for start in starts if self._may_begin_stop(start)), len(self._held)))
+        self._is_shown += bytes([is_shown]) * len(piece)
+        match = self._first_stop()
+        if match is None:
+            return self._release(self._bytes_before_possible_stop())
+        text = self._release(match.end if self._include_stop else match.start)
+        self._held = self._is_shown = b""
+        self._stopped = True
+        return text
 
     def flush(self) -> bytes:
         return self._release(len(self._held))
 
-    def _may_begin_stop(self, start: int) -> bool:
-        rest = self._held[start:]
-        return any(stop.startswith(rest) for stop in self._stops)
+    def _first_stop(self) -> _StopMatch | None:
+        """Of stop strings that start together, the shortest."""
+        matches = []
+        for stop in self._stops:
+            start = self._held.find(stop)
+            if start >= 0:
+                matches.append(_StopMatch(start, start + len(stop)))
+        return min(matches, default=None)
+
+    def _bytes_before_possible_stop(self) -> int:
+        for start in range(len(self._held)):
+            rest = self._held[start:]
+            if any(stop.startswith(rest) for stop in self._stops):
+                return start
+        return len(self._held)
 
     def _release(self, count: int) -> bytes:
-        text = bytes(byte for byte, shown in zip(self._held[:count], self._shown, strict=False) if shown)
-        self._held, self._shown = self._held[count:], self._shown[count:]
+        """Lets go of the first held bytes, and returns those of them that are shown."""
+        text = bytes(compress(self._held[:count], self._is_shown))
+        self._held, self._is_shown = self._held[count:], self._is_shown[count:]
         return self._opened(text)
 
     def _opened(self, text: bytes) -> bytes:
+        """Drops the space that opens a text, where the tokenizer's own decoder does."""
         if self._strip_space and text:
             self._strip_space = False
             return text.removeprefix(b" ")
@@ -103,7 +128,8 @@ class Output:
 
     def emit(self, token: int, logprobs: Logprobs | None = None, *, as_text: bool = True) -> None:
         """Sends a token to the caller. It cannot be taken back."""
-        delta, text = self.delta(), self._text.add(token) if as_text else b""
+        text = self._text.add(token) if as_text else b""
+        delta = self.delta()
         self.tokens.append(token)
         delta.tokens.append(token)
         delta.text += text
