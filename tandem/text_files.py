@@ -22,9 +22,10 @@ def decode_text(data: bytes, *, or_western: bool = False) -> str:
     encodings = [*_UNICODE, _WESTERN] if or_western else _UNICODE
     matches = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
     match = min(matches, key=lambda each: each.encoding == _WESTERN, default=None)
-    # UTF-16 with no BOM can pass for UTF-8 that is full of zeros.
-    if match is None or "\0" in str(match) or (match.encoding == _WESTERN and match.chaos > _MAX_CHAOS):
+    if match is None or (match.encoding == _WESTERN and match.chaos > _MAX_CHAOS):
         raise ValueError("is not UTF-8, or UTF-16 with a BOM")
+    if "\0" in str(match):
+        raise ValueError("is not UTF-8 text: it holds NUL characters, as UTF-16 with no BOM does")
     return with_plain_lines(str(match))
 
 

@@ -22,6 +22,11 @@ def test_joined_files_and_their_line_ends():
     assert decode_text("a\r\nb\r".encode("utf-8-sig") + "c\n".encode("utf-8-sig")) == "a\nb\nc\n"
 
 
+def test_a_nul_is_named():
+    with pytest.raises(ValueError, match="NUL"):
+        decode_text(b"first-key\0\n")
+
+
 def test_windows_1252_is_read_only_where_it_is_asked_for():
     data = "It’s a “café”".encode("cp1252")
     assert decode_text(data, or_western=True) == "It’s a “café”"
