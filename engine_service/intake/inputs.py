@@ -27,6 +27,8 @@ class PromptReader:
         if message.fingerprint not in ("", ours):
             problem = f"got {message.fingerprint[:64]!r}, from another tokenizer or media processor than {ours!r}"
             raise FieldError(f"{field}.fingerprint", problem, grpc.StatusCode.FAILED_PRECONDITION)
+        if message.padding_tokens < 0:
+            raise FieldError(f"{field}.padding_tokens", f"got {message.padding_tokens}; must be 0 or more")
         kind = message.WhichOneof("kind")
         wanted = "encoder_decoder" if self._model.encoder else "decoder_only"
         if kind != wanted:

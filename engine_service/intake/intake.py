@@ -60,7 +60,8 @@ class Intake:
         output_options = self._output_options(message, prompt)
 
         longest = max(len(part.tokens) + max(part.position_shift, 0) for part in (prompt, negative) if part is not None)
-        lengths = resolve_lengths(options, requested, prompt, resources.main.lane.context_length - longest)
+        padded = len(prompt.tokens) + message.inputs.padding_tokens
+        lengths = resolve_lengths(options, requested, padded, resources.main.lane.context_length - longest)
         draws = self._draws(message, options)
         request = Request(resources.host, prompt, options, output_options, lengths, draws, negative)
         if options.constraint is not None:

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from engine_service.cache.prompt import Prompt
 from engine_service.options.defaults import SPECIAL_TOKENS
 from engine_service.options.options import Mode, Options
 from tandem.errors import FieldError
@@ -34,10 +33,10 @@ def resolve_options(requested: dict[str, Any], defaults: Options) -> Options:
     return options
 
 
-def resolve_lengths(options: Options, requested: dict[str, Any], prompt: Prompt, room: int) -> Lengths:
-    """`room` is how many tokens the context has left."""
-    asked = _most_new_tokens(options, requested, len(prompt.tokens))
-    least = _least_new_tokens(options, requested, len(prompt.tokens))
+def resolve_lengths(options: Options, requested: dict[str, Any], length: int, room: int) -> Lengths:
+    """`length` is the prompt's, with any padding that it had. `room` is how many tokens the context has left."""
+    asked = _most_new_tokens(options, requested, length)
+    least = _least_new_tokens(options, requested, length)
     if asked is None:
         return Lengths(least, room, room)
     name = "min_length" if options.min_new_tokens is None else "min_new_tokens"

@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
@@ -23,11 +24,18 @@ def content_key(media: pb.Media, salt: str | None) -> bytes:
     return digest.digest()
 
 
+class _Named(NamedTuple):
+    """What a uuid stands for."""
+
+    content_key: bytes
+    etag: str
+
+
 class MediaCache:
     """A uuid names a content key, so giving it new content leaves nothing stale under other options."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._entries: LRUCache[Hashable, MediaItem | bytes] = LRUCache(max_bytes, getsizeof=_size)
+        self._entries: LRUCache[Hashable, MediaItem | _Named] = LRUCache(max_bytes, getsizeof=_size)
         self._lock = threading.Lock()
 
     def get(self, key: bytes, options: MediaOptions) -> MediaItem | None:
@@ -37,18 +45,18 @@ class MediaCache:
     def put(self, key: bytes, options: MediaOptions, item: MediaItem) -> None:
         self._put((key, options), item)
 
-    def key_named(self, uuid: str, salt: str | None) -> bytes | None:
-        key = self._get(_name(uuid, salt))
-        return key if isinstance(key, bytes) else None
+    def key_named(self, media: pb.Media, salt: str | None) -> bytes | None:
+        named = self._get(_name(media.uuid, salt))
+        return named.content_key if isinstance(named, _Named) and media.etag in ("", named.etag) else None
 
-    def name(self, key: bytes, uuid: str, salt: str | None) -> None:
-        self._put(_name(uuid, salt), key)
+    def name(self, key: bytes, media: pb.Media, salt: str | None) -> None:
+        self._put(_name(media.uuid, salt), _Named(key, media.etag))
 
-    def _get(self, key: Hashable) -> MediaItem | bytes | None:
+    def _get(self, key: Hashable) -> MediaItem | _Named | None:
         with self._lock:
             return self._entries.get(key)
 
-    def _put(self, key: Hashable, value: MediaItem | bytes) -> None:
+    def _put(self, key: Hashable, value: MediaItem | _Named) -> None:
         if _size(value) <= self._entries.maxsize:
             with self._lock:
                 self._entries[key] = value
@@ -58,5 +66,5 @@ def _name(uuid: str, salt: str | None) -> bytes:
     return hashlib.sha256(repr((salt, uuid)).encode()).digest()
 
 
-def _size(value: MediaItem | bytes) -> int:
-    return _ENTRY_BYTES + (value.size if isinstance(value, MediaItem) else 0)
+def _size(value: MediaItem | _Named) -> int:
+    return _ENTRY_BYTES + (value.size if isinstance(value, MediaItem) else len(value.etag))

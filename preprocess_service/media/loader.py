@@ -17,7 +17,7 @@ from tandem.errors import FieldError
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.v1 import inputs_pb2 as pb
 
-_MAX_UUID_LENGTH = 256
+_MAX_NAME_LENGTH = 256
 
 
 class MediaLoader:
@@ -51,7 +51,7 @@ class MediaLoader:
             item = self._process(media, field, options)
             self._cache.put(key, options, item)
         if uuid is not None:
-            self._cache.name(key, uuid, salt)
+            self._cache.name(key, media, salt)
         return replace(item, uuid=uuid)
 
     def _check_form(self, media: pb.Media, field: str) -> None:
@@ -60,18 +60,21 @@ class MediaLoader:
             got = pb.Modality.Name(media.modality) if media.modality in pb.Modality.values() else media.modality
             names = " or ".join(map(pb.Modality.Name, allowed))
             raise FieldError(f"{field}.modality", f"got {got}; {self._model} takes {names}")
-        if media.HasField("uuid") and not 0 < len(media.uuid) <= _MAX_UUID_LENGTH:
-            raise FieldError(f"{field}.uuid", f"got {len(media.uuid)} characters; must be 1 to {_MAX_UUID_LENGTH}")
+        if media.HasField("uuid") and not 0 < len(media.uuid) <= _MAX_NAME_LENGTH:
+            raise FieldError(f"{field}.uuid", f"got {len(media.uuid)} characters; must be 1 to {_MAX_NAME_LENGTH}")
+        if media.etag and (not media.uuid or len(media.etag) > _MAX_NAME_LENGTH):
+            problem = f"got {len(media.etag)} characters; needs a uuid, and must be at most {_MAX_NAME_LENGTH}"
+            raise FieldError(f"{field}.etag", problem)
         if media.HasField("sample_rate") and (self.vision or media.HasField("data")):
             raise FieldError(f"{field}.sample_rate", f"got {media.sample_rate}, but only raw audio samples take one")
 
     def _recall(self, media: pb.Media, field: str, options: MediaOptions, salt: str | None) -> MediaItem:
         if not media.uuid:
             raise FieldError(field, "is empty; needs data, a tensor, or the uuid of an item sent before")
-        key = self._cache.key_named(media.uuid, salt)
+        key = self._cache.key_named(media, salt)
         item = self._cache.get(key, options) if key else None
         if item is None or media.modality not in (pb.MODALITY_UNSPECIFIED, item.modality):
-            problem = f"{media.uuid!r} is not cached with this salt and these options; send its source again"
+            problem = f"{media.uuid!r} is not cached with this salt, etag and options; send its source again"
             raise FieldError(f"{field}.uuid", problem, grpc.StatusCode.NOT_FOUND)
         return item
 

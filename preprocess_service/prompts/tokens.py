@@ -29,6 +29,8 @@ class Tokens:
     opening: int = 0
     closing: int = 0
     truncated: int = 0
+    # How many tokens an attention mask dropped.
+    padding: int = 0
 
     def protect_ends(self, special_ids: frozenset[int]) -> None:
         """For prompts whose special tokens the tokenizer did not add itself."""
@@ -37,6 +39,8 @@ class Tokens:
 
     def truncate(self, cut: Cut) -> None:
         excess = len(self.ids) - cut.length
+        # Padding is the first to go.
+        self.padding = min(self.padding, max(-excess, 0))
         if excess <= 0:
             return
         kept = self.opening + self.closing
@@ -103,4 +107,4 @@ class TokenReader:
             if not any(mask):
                 raise FieldError(f"{field}.attention_mask", "is all 0; a prompt needs at least 1 token")
             ids, positions, types = (list(compress(values, mask)) for values in (ids, positions, types))
-        return Tokens(ids, prompt.text, positions, types)
+        return Tokens(ids, prompt.text, positions, types, padding=count - len(ids))

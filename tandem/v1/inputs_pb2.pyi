@@ -162,18 +162,20 @@ class ToolCall(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class Media(_message.Message):
-    __slots__ = ("modality", "data", "tensor", "sample_rate", "uuid")
+    __slots__ = ("modality", "data", "tensor", "sample_rate", "uuid", "etag")
     MODALITY_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_RATE_FIELD_NUMBER: _ClassVar[int]
     UUID_FIELD_NUMBER: _ClassVar[int]
+    ETAG_FIELD_NUMBER: _ClassVar[int]
     modality: Modality
     data: bytes
     tensor: Tensor
     sample_rate: int
     uuid: str
-    def __init__(self, modality: _Optional[_Union[Modality, str]] = ..., data: _Optional[bytes] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., sample_rate: _Optional[int] = ..., uuid: _Optional[str] = ...) -> None: ...
+    etag: str
+    def __init__(self, modality: _Optional[_Union[Modality, str]] = ..., data: _Optional[bytes] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., sample_rate: _Optional[int] = ..., uuid: _Optional[str] = ..., etag: _Optional[str] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "data")
@@ -186,18 +188,20 @@ class Tensor(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class ProcessorInputs(_message.Message):
-    __slots__ = ("decoder_only", "encoder_decoder", "fingerprint", "prompt", "truncated_tokens")
+    __slots__ = ("decoder_only", "encoder_decoder", "fingerprint", "prompt", "truncated_tokens", "padding_tokens")
     DECODER_ONLY_FIELD_NUMBER: _ClassVar[int]
     ENCODER_DECODER_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     TRUNCATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PADDING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     decoder_only: DecoderOnlyInputs
     encoder_decoder: EncoderDecoderInputs
     fingerprint: str
     prompt: str
     truncated_tokens: int
-    def __init__(self, decoder_only: _Optional[_Union[DecoderOnlyInputs, _Mapping]] = ..., encoder_decoder: _Optional[_Union[EncoderDecoderInputs, _Mapping]] = ..., fingerprint: _Optional[str] = ..., prompt: _Optional[str] = ..., truncated_tokens: _Optional[int] = ...) -> None: ...
+    padding_tokens: int
+    def __init__(self, decoder_only: _Optional[_Union[DecoderOnlyInputs, _Mapping]] = ..., encoder_decoder: _Optional[_Union[EncoderDecoderInputs, _Mapping]] = ..., fingerprint: _Optional[str] = ..., prompt: _Optional[str] = ..., truncated_tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ...) -> None: ...
 
 class DecoderOnlyInputs(_message.Message):
     __slots__ = ("prompt_token_ids", "prompt_embeds", "position_ids", "token_type_ids", "multi_modal_data", "mm_processor_kwargs", "cache_salt")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import transformers
 
 from tandem_client import Client, TandemError
@@ -85,6 +86,21 @@ def test_the_longest_prompt_and_truncation(client):
     result = client.generate([5] * 999, truncate_to=CONTEXT - 1, max_new_tokens=9, eos_token_id=[])
     assert (len(result.token_ids), result.finish_reason) == (1, "length")
     assert (result.usage.prompt_tokens, result.usage.truncated_tokens) == (CONTEXT - 1, 999 - (CONTEXT - 1))
+
+
+def test_max_length_and_min_length_count_padding_as_generate_does(client, tiny):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny("llama"), dtype=torch.float32)
+    padded = {"input_ids": torch.tensor([[2, 2, 2, 40, 41]]), "attention_mask": torch.tensor([[0, 0, 0, 1, 1]])}
+    # With this bias, the end token comes as soon as it may.
+    ends_early = {"eos_token_id": 9, "sequence_bias": {(9,): 100.0}, "min_length": 8, "max_length": 20}
+    for options in ({"max_length": 9}, ends_early):
+        expected = model.generate(**padded, **options)[0, 5:].tolist()
+        assert client.generate(**padded, **options).token_ids == expected
+        assert len(expected) == 4
+    inputs = client.preprocess(**padded)
+    inputs.padding_tokens = -1
+    with pytest.raises(TandemError, match=r"inputs\.padding_tokens: got -1"):
+        client.generate(inputs)
 
 
 def test_bad_requests_fail_alone(client):

@@ -4,6 +4,7 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import compress
 from typing import TypeVar
 
 import grpc
@@ -20,32 +21,37 @@ _Name = tuple[str | None, str]
 
 
 class SentMedia:
-    """Remembers content, not only uuids, so that a uuid given to a new picture never brings back the old one."""
+    """Only guesses what the server has: a call may fail, or reach another server. So each item gets an etag.
+
+    With it, a server whose uuid names other content asks for the source, and never answers about the wrong picture.
+    """
 
     def __init__(self) -> None:
-        self._digests: OrderedDict[_Name, bytes] = OrderedDict()
+        self._etags: OrderedDict[_Name, str] = OrderedDict()
         self._lock = threading.Lock()
 
     def attempts(self, request: _Request) -> list[_Request]:
         """The forms to try, in order. The last is the request itself."""
-        known = [self._exchange(name, media) for name, media in _named(request)]
-        if not any(known):
+        was_sent = []
+        for name, media in _named(request):
+            media.etag = media.etag or hashlib.sha256(media.SerializeToString()).hexdigest()
+            was_sent.append(self._remember(name, media.etag) == media.etag)
+        if not any(was_sent):
             return [request]
         light = type(request)()
         light.CopyFrom(request)
-        for is_known, (_, media) in zip(known, list(_named(light)), strict=True):
-            if is_known:
-                media.ClearField("source")
+        for _, media in compress(_named(light), was_sent):
+            media.ClearField("source")
         return [light, request]
 
-    def _exchange(self, name: _Name, media: Media) -> bool:
-        digest = hashlib.sha256(media.SerializeToString()).digest()
+    def _remember(self, name: _Name, etag: str) -> str | None:
+        """Returns the etag that the name had before."""
         with self._lock:
-            known = self._digests.pop(name, None) == digest
-            self._digests[name] = digest
-            if len(self._digests) > _MAX_NAMES:
-                self._digests.popitem(last=False)
-        return known
+            earlier = self._etags.pop(name, None)
+            self._etags[name] = etag
+            if len(self._etags) > _MAX_NAMES:
+                self._etags.popitem(last=False)
+        return earlier
 
 
 def wants_source(error: object) -> bool:

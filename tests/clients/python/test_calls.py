@@ -12,6 +12,8 @@ import pytest
 
 from tandem.errors import FieldError
 from tandem_client import AsyncClient, Client, FinishReason, Image, Logprob, Output, Segment, TandemError, TokensPrompt
+from tandem_client.requests import build_preprocess
+from tandem_client.sent_media import SentMedia
 from tests.preprocess_service.media_files import image_file, picture
 from tests.preprocess_service.scripted_engine import WAIT_SECONDS, answer_ok
 from tests.support import services
@@ -216,15 +218,33 @@ def test_media_are_left_out_while_cached_and_sent_again_when_not(connect, vision
         return pixels(result if method == "preprocess" else vision.engine.next().request.inputs)
 
     first = received(mine)
-    # The client now sends the name alone, which shows when another client gives it other content.
+    # Another client gives the name other content, which this one's next call must not get.
     second = pixels(other.preprocess("<image>", images=Image(theirs, uuid="u"), **options))
-    assert received(mine) == second != first
+    assert received(mine) == first != second
     for seed in range(10, 16):
         other.preprocess("<image>", images=picture(seed=seed), **options)
     assert received(mine) == first
     assert received(theirs) == second
     with pytest.raises(TandemError, match="NOT_FOUND"):
         client.generate("<image>", images=Image(uuid="never sent"), **options)
+
+
+def test_a_source_travels_once():
+    sent = SentMedia()
+    requests = [build_preprocess("<image>", {"images": Image(data, uuid="u")}) for data in (b"a", b"a", b"b")]
+    sources = [[attempt.prompt.media[0].data for attempt in sent.attempts(request)] for request in requests]
+    assert sources == [[b"a"], [b"", b"a"], [b"b"]]
+
+
+def test_a_failed_call_does_not_bring_back_the_picture_that_a_uuid_had_before(connect, vision, request):
+    client, options = connect(vision), {"mm_processor_kwargs": {"size": {"longest_edge": 64}}}
+    old, new = (Image(image_file(picture(seed=seed)), uuid=request.node.name) for seed in (1, 2))
+    client.generate("<image>", images=old, **options)
+    vision.engine.next()
+    with pytest.raises(TandemError, match="request_id"):
+        client.generate("<image>", images=new, request_id="x" * 999, **options)
+    client.generate("<image>", images=new, **options)
+    assert vision.engine.next().request.inputs == Client(vision).preprocess("<image>", images=new, **options)
 
 
 def test_the_client_imports_nothing_heavy():

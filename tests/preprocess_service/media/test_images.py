@@ -215,6 +215,16 @@ def test_a_uuid_names_an_item_within_its_salt(vision):
     assert np.array_equal(pixels(send(vision, {"uuid": "u"}, cache_salt="a")), pixels(second))
 
 
+def test_an_etag_must_be_the_one_that_came_with_the_source(vision):
+    first = send(vision, {"data": PNG, "uuid": "tagged", "etag": "1"})
+    assert send(vision, {"uuid": "tagged", "etag": "1"}) == send(vision, {"uuid": "tagged"}) == first
+    with not_cached():
+        send(vision, {"uuid": "tagged", "etag": "2"})
+    for item in ({"etag": "1"}, {"uuid": "tagged", "etag": "1" * 257}):
+        with refused("prompt.media[0].etag", "needs a uuid", 256):
+            send(vision, {"data": PNG, **item})
+
+
 def test_the_cache_is_bounded(vision):
     for seed in range(6):
         send(vision, {"data": image_file(picture(seed=seed)), "uuid": f"picture {seed}"})

@@ -77,7 +77,9 @@ def test_padding_is_dropped_with_its_positions_and_types(front):
     assert inputs.decoder_only == inputs_pb2.DecoderOnlyInputs(
         prompt_token_ids=[7, 2, 9], position_ids=[4, 5, 9], token_type_ids=[1, 1, 3]
     )
-    assert inputs.prompt == "as it was"
+    assert (inputs.prompt, inputs.padding_tokens) == ("as it was", 2)
+    cut = [preprocess(front, tokens=tokens, tokenization={"truncate_to": length}) for length in (9, 4, 2)]
+    assert [each.padding_tokens for each in cut] == [2, 1, 0]
 
 
 def test_the_longest_prompt_is_one_token_short_of_the_context(front):

@@ -73,7 +73,7 @@ export interface Prompt {
 /** Each list but ids is empty, or as long as ids. */
 export interface TokensPrompt {
   ids: number[];
-  /** Tokens marked 0 are padding, and are dropped. */
+  /** Tokens marked 0 are padding. They are dropped, but max_length and min_length count them. */
   attentionMask: number[];
   /** Default: the kept tokens count up from 0. Generated tokens continue from the last. */
   positionIds: number[];
@@ -162,7 +162,14 @@ export interface Media {
    * The caller's name for this item, within its cache_salt. The source may then be left out of later
    * requests, which get NOT_FOUND if the item is not cached.
    */
-  uuid?: string | undefined;
+  uuid?:
+    | string
+    | undefined;
+  /**
+   * Tells apart the contents that one uuid has named; a hash of the source will do. It is kept with the source.
+   * If it is set and the source is left out, an item that was sent with another etag counts as not cached.
+   */
+  etag: string;
 }
 
 export interface Tensor {
@@ -183,6 +190,8 @@ export interface ProcessorInputs {
   /** The text that was tokenized, chat template included. */
   prompt: string;
   truncatedTokens: number;
+  /** Padding that was dropped from the (decoder) prompt. As in generate(), max_length and min_length count it. */
+  paddingTokens: number;
 }
 
 export interface DecoderOnlyInputs {
@@ -1170,7 +1179,7 @@ export const ToolCall: MessageFns<ToolCall> = {
 };
 
 function createBaseMedia(): Media {
-  return { modality: 0, data: undefined, tensor: undefined, sampleRate: undefined, uuid: undefined };
+  return { modality: 0, data: undefined, tensor: undefined, sampleRate: undefined, uuid: undefined, etag: "" };
 }
 
 export const Media: MessageFns<Media> = {
@@ -1189,6 +1198,9 @@ export const Media: MessageFns<Media> = {
     }
     if (message.uuid !== undefined) {
       writer.uint32(42).string(message.uuid);
+    }
+    if (message.etag !== "") {
+      writer.uint32(50).string(message.etag);
     }
     return writer;
   },
@@ -1246,6 +1258,14 @@ export const Media: MessageFns<Media> = {
             message.uuid = reader.string();
             continue;
           }
+          case 6: {
+            if (tag !== 50) {
+              break;
+            }
+
+            message.etag = reader.string();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1270,6 +1290,7 @@ export const Media: MessageFns<Media> = {
       : undefined;
     message.sampleRate = object.sampleRate ?? undefined;
     message.uuid = object.uuid ?? undefined;
+    message.etag = object.etag ?? "";
     return message;
   },
 };
@@ -1368,7 +1389,14 @@ export const Tensor: MessageFns<Tensor> = {
 };
 
 function createBaseProcessorInputs(): ProcessorInputs {
-  return { decoderOnly: undefined, encoderDecoder: undefined, fingerprint: "", prompt: "", truncatedTokens: 0 };
+  return {
+    decoderOnly: undefined,
+    encoderDecoder: undefined,
+    fingerprint: "",
+    prompt: "",
+    truncatedTokens: 0,
+    paddingTokens: 0,
+  };
 }
 
 export const ProcessorInputs: MessageFns<ProcessorInputs> = {
@@ -1387,6 +1415,9 @@ export const ProcessorInputs: MessageFns<ProcessorInputs> = {
     }
     if (message.truncatedTokens !== 0) {
       writer.uint32(40).int32(message.truncatedTokens);
+    }
+    if (message.paddingTokens !== 0) {
+      writer.uint32(48).int32(message.paddingTokens);
     }
     return writer;
   },
@@ -1444,6 +1475,14 @@ export const ProcessorInputs: MessageFns<ProcessorInputs> = {
             message.truncatedTokens = reader.int32();
             continue;
           }
+          case 6: {
+            if (tag !== 48) {
+              break;
+            }
+
+            message.paddingTokens = reader.int32();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1470,6 +1509,7 @@ export const ProcessorInputs: MessageFns<ProcessorInputs> = {
     message.fingerprint = object.fingerprint ?? "";
     message.prompt = object.prompt ?? "";
     message.truncatedTokens = object.truncatedTokens ?? 0;
+    message.paddingTokens = object.paddingTokens ?? 0;
     return message;
   },
 };
