@@ -54,7 +54,8 @@ class Checkpoint:
             try:
                 config = AutoConfig.from_pretrained(copies, trust_remote_code=False)
             except Exception as error:
-                raise StartupError(f"The config.json of {self.name} is not valid: {first_line(error)}") from error
+                reason = first_line(error.__cause__ or error)
+                raise StartupError(f"The config.json of {self.name} is not valid: {reason}") from error
         # transformers chooses the tokenizers of a few models by this.
         config.name_or_path = self.name
         return config

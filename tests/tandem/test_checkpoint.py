@@ -58,6 +58,12 @@ def test_infinity_as_transformers_writes_it(tmp_path):
     assert list(find_checkpoint(str(tmp_path), weights=False).config.time_step_limit) == [0.0, math.inf]
 
 
+def test_a_faulty_value_is_named_with_its_fault(tmp_path):
+    folder_with(tmp_path, config={"model_type": "llama", "hidden_size": "64"})
+    with pytest.raises(StartupError, match="'hidden_size' expected int, got str"):
+        _ = find_checkpoint(str(tmp_path), weights=False).config
+
+
 def test_code_that_comes_with_a_checkpoint_never_runs(tmp_path):
     (tmp_path / "own.py").write_text("raise SystemExit('it ran')")
     code = {"auto_map": {"AutoConfig": "own.Config"}}
