@@ -10,8 +10,6 @@ from typing import Any
 from tandem.errors import StartupError, first_line
 from tandem.hub import download_settings, download_weights
 
-__all__ = ["Checkpoint", "find_checkpoint", "first_line"]
-
 _CONTEXT_KEYS = ("max_target_positions", "max_position_embeddings", "n_positions")
 # For models with no table of positions.
 _DEFAULT_CONTEXT = 2048

@@ -107,7 +107,9 @@ class Preprocessor:
             mm_processor_kwargs=prompt.mm_processor_kwargs,
             cache_salt=options.salt,
         )
-        return pb.ProcessorInputs(decoder_only=inputs, prompt=tokens.text, truncated_tokens=tokens.truncated, padding_tokens=tokens.padding)
+        return pb.ProcessorInputs(
+            decoder_only=inputs, prompt=tokens.text, truncated_tokens=tokens.truncated, padding_tokens=tokens.padding
+        )
 
     def _for_encoder_decoder(self, prompt: pb.Prompt, options: _Options) -> pb.ProcessorInputs:
         pair, field = prompt.encoder_decoder, f"{options.field}.encoder_decoder"
@@ -130,7 +132,9 @@ class Preprocessor:
             cache_salt=options.salt,
         )
         tokens = source.tokens
-        return pb.ProcessorInputs(encoder_decoder=inputs, prompt=tokens.text, truncated_tokens=tokens.truncated, padding_tokens=prefix.padding)
+        return pb.ProcessorInputs(
+            encoder_decoder=inputs, prompt=tokens.text, truncated_tokens=tokens.truncated, padding_tokens=prefix.padding
+        )
 
     def _read_prompt(self, prompt: pb.Prompt, options: _Options) -> _Source:
         if prompt.HasField("chat") and not self._media.speech:
