@@ -48,15 +48,18 @@ def resolve_lengths(options: Options, requested: dict[str, Any], length: int, ro
 
 def _replaced_lengths(requested: dict[str, Any]) -> dict[str, Any]:
     """A request's length replaces the model's, in whichever of the two ways each gives it."""
-    pairs = (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens"))
-    return {name: ENTRIES[name].default for pair in pairs if not requested.keys().isdisjoint(pair) for name in pair}
+    replaced = {}
+    for total, new in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
+        if total in requested or new in requested:
+            replaced |= {total: ENTRIES[total].default, new: None}
+    return replaced
 
 
 def _check_needs(requested: dict[str, Any], defaults: Options, options: Options) -> None:
     for name, value in requested.items():
         entry = ENTRIES[name]
-        is_harmless = value in (getattr(defaults, name), entry.default, entry.neutral)
         for need in entry.needs:
+            is_harmless = value in (getattr(defaults, name), entry.default, entry.neutral)
             if not is_harmless and not need.is_met(options):
                 raise FieldError(f"config.{name}", f"got {value}; {name} {need.remedy}")
     if options.constraint is not None and not options.eos_token_id:

@@ -22,13 +22,13 @@ class _Codec(NamedTuple):
 
 def read_config(message: pb.GenerationConfig) -> dict[str, Any]:
     """The options that the message sets. An enum or a oneof that holds none of its choices reads as None."""
-    return {field.name: _CODECS.get(TYPES[field.name], _SCALAR).read(value) for field, value in message.ListFields()}
+    return {field.name: _BY_OPTION[field.name].read(value) for field, value in message.ListFields()}
 
 
 def write_config(values: Mapping[str, Any]) -> pb.GenerationConfig:
     """None leaves a field unset."""
-    given = {name: value for name, value in values.items() if value is not None}
-    return pb.GenerationConfig(**{name: _CODECS.get(TYPES[name], _SCALAR).write(given[name]) for name in given})
+    fields = {name: _BY_OPTION[name].write(value) for name, value in values.items() if value is not None}
+    return pb.GenerationConfig(**fields)
 
 
 def type_of(field: Any) -> str:
@@ -67,7 +67,7 @@ def _write_transcription(wanted: Transcription) -> dict[str, Any]:
 
 TYPES = {field.name: type_of(field) for field in pb.GenerationConfig.DESCRIPTOR.fields}
 _SCALAR = _Codec(lambda value: value, lambda value: value)
-_CODECS = {
+_BY_TYPE = {
     "TokenIds": _Codec(lambda message: tuple(message.ids), lambda ids: {"ids": ids}),
     "Strings": _Codec(lambda message: tuple(message.values), lambda strings: {"values": strings}),
     "TokenSequences": _Codec(
@@ -91,3 +91,4 @@ _CODECS = {
     "Constraint": _Codec(_read_constraint, _write_constraint),
     "Transcription": _Codec(_read_transcription, _write_transcription),
 }
+_BY_OPTION = {name: _BY_TYPE.get(kind, _SCALAR) for name, kind in TYPES.items()}
