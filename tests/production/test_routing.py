@@ -78,7 +78,7 @@ async def test_a_name_is_followed_to_all_its_addresses_and_others_load_counts(mo
         return {engines.choose(EngineRequest(), ()).address.partition(":")[0] for _ in range(4)}
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
-    engines = Engines(PreprocessSettings(engine=[f"engines.test:{port}"], resolve_seconds=0.1), None, set_serving)
+    engines = Engines(PreprocessSettings(engine=[f"engines.test:{port}"], resolve_seconds=0.1), set_serving)
     await engines.start("same")
     assert (chosen(), serving[-1]) == ({"127.0.0.2"}, True)
     listed.append("127.0.0.3")
@@ -100,4 +100,4 @@ async def test_a_name_is_followed_to_all_its_addresses_and_others_load_counts(mo
 @pytest.mark.parametrize("text", ["host", "host:", ":1", "host:0", "host:99999", "a:1,b:2", "http://host:1"])
 def test_a_malformed_engine_address_is_named(text):
     with pytest.raises(StartupError, match=r"--engine: got .* HOST:PORT"):
-        Engines(PreprocessSettings(engine=[text]), None, None)
+        Engines(PreprocessSettings(engine=[text]), None)
