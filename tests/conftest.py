@@ -2,6 +2,8 @@ import functools
 
 import pytest
 
+from tests.support.excuses import pytest_sessionfinish, pytest_terminal_summary, pytest_testnodedown  # noqa: F401
+
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):

@@ -3,6 +3,7 @@
 import functools
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import transformers
 
 from engine_service.cache.prompt import Prompt
 from engine_service.resources import load_resources
+from tests.support import excuses
 from tests.support.engines import engine_settings
 
 # Its threads would spin on the cores that the engines under test need.
@@ -27,10 +29,33 @@ _TANDEM_ONLY = (
 ROUNDING = 2e-4
 
 
+class Row(NamedTuple):
+    """One returned sequence."""
+
+    tokens: list
+    text: str
+    finish_reason: str
+    # Beams have one.
+    score: float | None
+
+
 @dataclass
 class Expected:
-    tokens: list
-    scores: list | None
+    rows: list[Row]
+
+    @property
+    def tokens(self):
+        return [row.tokens for row in self.rows]
+
+    @property
+    def scores(self):
+        return [row.score for row in self.rows]
+
+
+def assert_equal_to_rounding(ours, theirs):
+    """Each row of logits has its own tolerance, so that a large one hides no error in a small one."""
+    errors, allowed = (ours - theirs).abs().amax(-1), ROUNDING * theirs.abs().amax(-1)
+    assert (errors <= allowed).all(), f"logits differ by {errors.tolist()}, and rounding explains {allowed.tolist()}"
 
 
 class StatelessGuidance:
@@ -68,14 +93,17 @@ class Oracle:
     def generate(self, prompt, *, seed=None, negative_prompt_ids=None, guidance_scale=1, **options):
         """`prompt` is a list of ids, or the model's inputs by name."""
         options = {name: value for name, value in options.items() if name not in _TANDEM_ONLY}
+        shown = {name: options.pop(name, False) for name in ("include_stop_string", "keep_special_tokens")}
         inputs = dict(prompt) if isinstance(prompt, dict) else {"input_ids": torch.tensor([prompt])}
         given = inputs.get("input_ids", inputs.get("inputs_embeds"))
         if given is not None:
             inputs.setdefault("attention_mask", torch.ones(given.shape[:2], dtype=torch.long))
         length = inputs["input_ids"].shape[1] if "input_ids" in inputs and not self.has_encoder else 0
-        if "stop_strings" in options:
-            stops = _GeneratedStops(self.tokenizer, options.pop("stop_strings"), length + self.has_encoder)
-            options["stopping_criteria"] = [*options.get("stopping_criteria", []), stops]
+        stops = options.pop("stop_strings", [])
+        stops = [stops] if isinstance(stops, str) else stops
+        if stops:
+            criterion = _GeneratedStops(self.tokenizer, stops, length + self.has_encoder)
+            options["stopping_criteria"] = [*options.get("stopping_criteria", []), criterion]
         ends = _Ends()
         guidance = StatelessGuidance(self.model, guidance_scale, negative_prompt_ids or _last(prompt), length)
         if seed is not None:
@@ -84,34 +112,55 @@ class Oracle:
             result = self.model.generate(
                 **inputs, **options, use_cache=self._use_cache, return_dict_in_generate=True, output_scores=True
             )
-        start = result.sequences.shape[1] - len(result.scores)
-        if getattr(result, "beam_indices", None) is None:
-            rows = result.sequences[:, start:].tolist()
-            return Expected([tokens[: ends.lengths[row]] for row, tokens in enumerate(rows)], None)
-        lengths = (result.beam_indices >= 0).sum(1).tolist()
-        start = result.sequences.shape[1] - max(lengths)
-        # Where there are too few outputs, transformers pads with ones scored near -1e9.
-        rows = zip(result.sequences.tolist(), lengths, result.sequences_scores.tolist(), strict=True)
-        real = [(tokens[start : start + count], score) for tokens, count, score in rows if score > -1e5]
-        return Expected([tokens for tokens, _ in real], [score for _, score in real])
+        rows = []
+        for earlier, tokens, score in _split(result, ends.lengths):
+            text = self._text(earlier, tokens, stops, **shown)
+            rows.append(Row(tokens, text, ends.reason(earlier + tokens), score))
+        return Expected(rows)
 
     def check(self, result, prompt, **options):
-        """A difference is excused only if it goes when generate() gets Tandem's logits, which agree to rounding."""
+        """Compares each output's tokens, text, finish reason and score.
+
+        Other tokens are excused only if generate() takes them too when it gets Tandem's logits, which must agree with
+        its own to rounding. Every excuse is counted.
+        """
         assert not isinstance(result, Exception), (result, options)
         tokens, expected = [output.token_ids for output in result.outputs], self.generate(prompt, **options)
-        if tokens != expected.tokens and isinstance(prompt, list) and not self.has_encoder:
+        needs_excuse = tokens != expected.tokens and isinstance(prompt, list) and not self.has_encoder
+        if needs_excuse:
             with self.on_tandem_logits():
                 expected = self.generate(prompt, **options)
-        assert tokens == expected.tokens, (prompt, options)
-        if expected.scores is not None:
-            assert [output.score for output in result.outputs] == pytest.approx(expected.scores, rel=2e-3, abs=2e-3)
+        assert tokens == expected.tokens, f"tokens: {tokens} for {expected.tokens}, from {prompt} with {options}"
+        for output, row in zip(result.outputs, expected.rows, strict=True):
+            case = f"in output {output.index}, {row.tokens}, with {options}"
+            assert output.text == row.text, f"text: {output.text!r} for {row.text!r}, {case}"
+            reason = output.finish_reason
+            assert reason == row.finish_reason, f"finish reason: {reason} for {row.finish_reason}, {case}"
+            score = None if row.score is None else pytest.approx(row.score, rel=2e-3, abs=2e-3)
+            assert output.score == score, f"score: {output.score} for {row.score}, {case}"
+        excuses.TALLY.add(excused=needs_excuse)
+
+    def _text(self, earlier, tokens, stops, *, include_stop_string, keep_special_tokens):
+        """What the tokenizer's own decoding adds to the text before, as far as the first stop string."""
+        # Only whether any text came before matters. The prompt's own could end inside a character.
+        opens_text = set(earlier) <= {*self.tokenizer.all_special_ids, *self._special_ids}
+        before = [] if opens_text else self.tokenizer.encode("a", add_special_tokens=False)
+        decode = functools.partial(self.tokenizer.backend_tokenizer.decode, skip_special_tokens=not keep_special_tokens)
+        text = decode(before + tokens).removeprefix(decode(before))
+        if matches := [(text.index(stop), len(stop)) for stop in stops if stop in text]:
+            start, length = min(matches)
+            return text[: start + length * include_stop_string]
+        return text
+
+    @functools.cached_property
+    def _special_ids(self):
+        return [index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special]
 
     @contextmanager
     def on_tandem_logits(self):
         def substitute(_module, _arguments, keywords, output):
             ours = torch.stack([self._tandem_logits(ids) for ids in keywords["input_ids"].tolist()])
-            theirs = output.logits[:, -1]
-            assert (ours - theirs).abs().max() <= ROUNDING * theirs.abs().max()
+            assert_equal_to_rounding(ours, output.logits[:, -1])
             output.logits[:, -1] = ours
 
         self._use_cache = False
@@ -141,6 +190,20 @@ class Oracle:
             del self.model._get_logits_processor
 
 
+def _split(result, lengths):
+    """Gives each sequence of generate() as the tokens that it began with, those generated, and its score."""
+    if getattr(result, "beam_indices", None) is None:
+        start = result.sequences.shape[1] - len(result.scores)
+        counts, scores = [lengths[row] for row in range(len(result.sequences))], [None] * len(result.sequences)
+    else:
+        counts, scores = (result.beam_indices >= 0).sum(1).tolist(), result.sequences_scores.tolist()
+        start = result.sequences.shape[1] - max(counts)
+    for ids, count, score in zip(result.sequences.tolist(), counts, scores, strict=True):
+        # Where there are too few beams, transformers pads with ones scored near -1e9.
+        if score is None or score > -1e5:
+            yield ids[:start], ids[start : start + count], score
+
+
 def _last(prompt):
     return prompt[-1:] if isinstance(prompt, list) else None
 
@@ -156,31 +219,47 @@ class _GeneratedStops(transformers.StopStringCriteria):
         return super().__call__(input_ids[:, self.prompt_length :], scores, **keywords)
 
 
+# When several hold at once, the first of these is reported. Any other class is a caller's criterion.
+_REASONS = {
+    transformers.EosTokenCriteria: "eos",
+    _GeneratedStops: "stop_string",
+    None: "criterion",
+    transformers.MaxLengthCriteria: "length",
+    transformers.MaxTimeCriteria: "time",
+}
+
+
 class _Ends:
-    """Notes the step at which each row stops, as its padding looks like any other token."""
+    """Notes when each row stops, as its padding looks like any other token, and which criteria stop it."""
 
     def __init__(self):
-        self.lengths, self._steps = {}, 0
+        self.lengths, self._steps, self._met = {}, 0, {}
+
+    def reason(self, ids):
+        return next(reason for reason in _REASONS.values() if reason in self._met[tuple(ids)])
+
+    def _judge(self, criteria, input_ids, *arguments, **keywords):
+        self._steps += 1
+        done = torch.zeros(len(input_ids), dtype=torch.bool)
+        for criterion in criteria:
+            met = torch.zeros_like(done) | criterion(input_ids, *arguments, **keywords)
+            for row in met.nonzero().flatten().tolist():
+                self.lengths.setdefault(row, self._steps)
+                reason = _REASONS.get(type(criterion), _REASONS[None])
+                self._met.setdefault(tuple(input_ids[row].tolist()), set()).add(reason)
+            done |= met
+        return done
 
     @contextmanager
     def watching(self, model):
-        build, ends = model._get_stopping_criteria, self
+        build, judge = model._get_stopping_criteria, self._judge
 
         class Watched(transformers.StoppingCriteriaList):
             def __call__(self, *arguments, **keywords):
-                done = super().__call__(*arguments, **keywords)
-                ends._steps += 1
-                for row in done.nonzero().flatten().tolist():
-                    ends.lengths.setdefault(row, ends._steps)
-                return done
+                return judge(self, *arguments, **keywords)
 
         model._get_stopping_criteria = lambda *a, **k: Watched(build(*a, **k))
         try:
             yield
         finally:
             del model._get_stopping_criteria
-
-
-@functools.lru_cache(maxsize=2)
-def oracle_of(name):
-    return Oracle(name)

@@ -29,7 +29,8 @@ def test_transformers_classes_work_unchanged(llama, oracle, mode):
         transformers.TopKLogitsWarper(7),
     ]
     result = llama.generate(PROMPT, max_new_tokens=30, **ours, **mode)
-    oracle.check(result, PROMPT, max_length=12, logits_processor=processors, **mode)
+    criteria = [lambda input_ids, _scores: input_ids.shape[1] >= 12]
+    oracle.check(result, PROMPT, max_new_tokens=20, logits_processor=processors, stopping_criteria=criteria, **mode)
     assert "criterion" in [output.finish_reason for output in result.outputs]
 
 
