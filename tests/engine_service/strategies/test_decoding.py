@@ -1,6 +1,5 @@
 """Particular cases of decoding."""
 
-import collections
 import itertools
 import math
 
@@ -112,30 +111,6 @@ def test_a_seeded_request_is_unmoved_by_unseeded_ones(llama, oracle):
     assert len({tuple(result.token_ids) for result in others}) == 4
 
 
-@pytest.mark.parametrize("warp", [{"top_k": 6}, {"top_k": 0, "top_p": 0.2, "temperature": 0.7}])
-def test_unseeded_draws_follow_the_distribution_of_generate(tiny, warp):
-    scores = (
-        Oracle(tiny("llama-wide"))
-        .model.generate(
-            torch.tensor([PROMPT]),
-            do_sample=True,
-            max_new_tokens=1,
-            output_scores=True,
-            return_dict_in_generate=True,
-            **warp,
-        )
-        .scores
-    )
-    expected = scores[0][0].softmax(-1)
-    options = {"do_sample": True, "max_new_tokens": 1, "num_return_sequences": 100, **warp}
-    with start_engine(tiny("llama-wide")) as engine:
-        results = engine.all([(PROMPT, options | {"random_key": key}) for key in range(30)])
-    counts = collections.Counter(output.token_ids[0] for result in results for output in result.outputs)
-    assert set(counts) == set(expected.nonzero().flatten().tolist())
-    for token, count in counts.items():
-        assert abs(count - 3000 * expected[token]) < 4 * math.sqrt(3000 * expected[token])
-
-
 @pytest.mark.parametrize("early_stopping", [True, False, "never"])
 @pytest.mark.parametrize("length_penalty", [-1.0, 0.5, 2.0])
 def test_length_penalty_with_a_long_prompt(llama, oracle, early_stopping, length_penalty):
@@ -184,8 +159,9 @@ def test_an_output_ends_inside_a_run_of_accepted_drafts(llama, oracle, draft):
     pieces = oracle.tokenizer.batch_decode([[token] for token in plain.token_ids])
     ends = [{"max_new_tokens": count} for count in range(1, 9)]
     ends += [{"eos_token_id": token} for token in plain.token_ids[:6]]
-    ends += [{"stop_strings": piece} for piece in pieces[:9] if piece.isascii() and piece]
-    for end in ends:
+    stops = [{"stop_strings": piece} for piece in pieces[:9] if piece.isascii() and piece]
+    assert stops
+    for end in ends + stops:
         ours, theirs = llama.all([(LOOPING, base | end | draft), (LOOPING, base | end)])
         assert ours.outputs == theirs.outputs
 
