@@ -13,7 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections import Counter, deque
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,12 @@ from tests.support import services
 
 # Small, so that the queues fill and the cache preempts at a low rate.
 CAPACITY = {"max_requests": 8, "max_engine_requests": 6, "cache_tokens": 640}
-# Arrivals follow what the server has lately taken, so the overload holds however fast the machine is.
-OVERLOAD, WINDOW_SECONDS, LOWEST_RATE = 2.3, 3.0, 20.0
+# Calls come at the high rate until enough have been refused, so the overload holds however fast the machine is.
+OVERLOAD, LOW_RATE, HIGH_RATE = 2.3, 20.0, 500.0
+# They slow down while this many are unanswered, as their refusals may only be late.
+MOST_OPEN_CALLS = 40
+# However short the run, it goes on until this many answers have been compared with an earlier one.
+LEAST_REPEATS = 20
 CALL_SECONDS = 120
 ALLOWED_GROWTH_MEGABYTES = 10
 
@@ -59,26 +63,29 @@ REFUSED = "RESOURCE_EXHAUSTED"
 
 class Soak:
     def __init__(self, address: str, seed: int) -> None:
-        self.sent = self.tokens = self.wrong_answers = 0
+        self.sent = self.refused = self.tokens = self.repeats = self.wrong_answers = 0
         self.outcomes: Counter[tuple[str, str]] = Counter()
         self._random = random.Random(seed)
         self._answers: dict[tuple[int, int], dict[int, list[int]]] = {}
-        self._taken_at: deque[float] = deque()
         # A small fixed window, so that a reader who stops soon holds up the server's writes.
         narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
         self._channels = [grpc.aio.insecure_channel(address, options) for options in ([], narrow)]
         self._stub, self._narrow_stub = map(GenerationServiceStub, self._channels)
 
+    @property
+    def overload(self) -> float:
+        """Calls made for each that the server took."""
+        return self.sent / max(self.sent - self.refused, 1)
+
     async def run(self, seconds: float) -> None:
-        due = time.monotonic()
-        end = due + seconds
+        end = time.monotonic() + seconds
         async with asyncio.TaskGroup() as calls:
-            while (now := time.monotonic()) < end:
-                while self._taken_at and self._taken_at[0] < now - WINDOW_SECONDS:
-                    self._taken_at.popleft()
-                rate = max(LOWEST_RATE, OVERLOAD * len(self._taken_at) / WINDOW_SECONDS)
-                due = max(due, now - 1) + self._random.expovariate(rate)
-                await asyncio.sleep(due - now)
+            while (overtime := time.monotonic() - end) < CALL_SECONDS:
+                is_overloaded = self.overload >= OVERLOAD
+                if overtime >= 0 and is_overloaded and self.repeats >= LEAST_REPEATS:
+                    break
+                can_wait = is_overloaded or self.sent - self.outcomes.total() >= MOST_OPEN_CALLS
+                await asyncio.sleep(self._random.expovariate(LOW_RATE if can_wait else HIGH_RATE))
                 self.sent += 1
                 calls.create_task(self._call(*self._random.choices(list(KINDS), [each[0] for each in KINDS.values()])))
         for channel in self._channels:
@@ -90,14 +97,13 @@ class Soak:
         except grpc.aio.AioRpcError as error:
             outcome = error.code().name
         self.outcomes[kind, outcome] += 1
-        if outcome != REFUSED:
-            self._taken_at.append(time.monotonic())
+        self.refused += outcome == REFUSED
 
     async def _converse(self, kind: str) -> str:
         if kind == "bad":
             await self._stub.Generate(GenerateRequest(**self._random.choice(BAD)), timeout=CALL_SECONDS)
             return "OK"
-        case = self._random.randrange(50), self._random.randrange(len(CONFIGS))
+        case = self._random.randrange(10), self._random.randrange(len(CONFIGS))
         stalls = kind in ("stalled", "abandoned")
         request = GenerateRequest(
             prompt={"text": f"{case[0] % 5} the quick brown fox jumps over the lazy dog " * 2 + str(case[0])},
@@ -117,19 +123,20 @@ class Soak:
             if kind == "abandoned" or (kind == "cancelled" and chunks == wanted):
                 call.cancel()
                 return "CANCELLED"
+        self.repeats += case in self._answers
         self.wrong_answers += self._answers.setdefault(case, answer) != answer
         return "OK"
 
 
 async def _load(server: Any, seconds: float, seed: int) -> tuple[Soak, dict[str, list[float]]]:
     front = psutil.Process(server.process.pid)
-    processes = {"preprocessor": front, "engine": front.children()[0]}
+    processes = {"preprocessor": [front], "engine": front.children(recursive=True)}
     memory: dict[str, list[float]] = {name: [] for name in processes}
     soak = Soak(str(server), seed)
     running = asyncio.create_task(soak.run(seconds))
     while not running.done():
-        for name, process in processes.items():
-            memory[name].append(process.memory_info().rss / 1e6)
+        for name, group in processes.items():
+            memory[name].append(sum(process.memory_info().rss for process in group) / 1e6)
         await asyncio.wait([running], timeout=seconds / 200)
     running.result()
     return soak, memory
@@ -153,15 +160,16 @@ def run_soak(model: str, seconds: float, threads: int, seed: int) -> dict[str, A
     with services.serve(model, threads=threads, metrics_port=0, **CAPACITY) as server:
         soak, memory = asyncio.run(_load(server, seconds, seed))
         metrics, log = _settled_metrics(server), server.log()
-    refused = sum(count for (_, outcome), count in soak.outcomes.items() if outcome == REFUSED)
-    overload = soak.sent / max(soak.sent - refused, 1)
+    taken = {kind for kind, outcome in soak.outcomes if outcome != REFUSED}
     quarters = {name: _quarters(samples) for name, samples in memory.items()}
     checks = {
-        "twice_capacity": overload >= 2,
+        "twice_capacity": soak.overload >= 2,
+        "every_kind_of_call_was_taken": taken == KINDS.keys(),
+        "the_cache_preempted": metrics["tandem_engine_preemptions_total"] > 0,
         "every_call_ended_as_it_should": all(outcome in {REFUSED, *KINDS[kind][1]} for kind, outcome in soak.outcomes),
         "the_server_counted_every_call": soak.sent
         == sum(value for name, value in metrics.items() if name.startswith("tandem_requests_total")),
-        "equal_requests_got_equal_answers": soak.wrong_answers == 0 and soak.outcomes["whole", "OK"] > 0,
+        "equal_requests_got_equal_answers": soak.wrong_answers == 0 and soak.repeats >= LEAST_REPEATS,
         "no_leaked_block": metrics["tandem_engine_held_blocks"] == 0,
         "no_leaked_place": metrics["tandem_requests_in_progress"] == 0,
         # The first quarter is left for warming up.
@@ -171,7 +179,7 @@ def run_soak(model: str, seconds: float, threads: int, seed: int) -> dict[str, A
     return {
         "seconds": seconds,
         "calls": soak.sent,
-        "offered_over_taken": round(overload, 2),
+        "offered_over_taken": round(soak.overload, 2),
         "tokens": soak.tokens,
         "preemptions": int(metrics["tandem_engine_preemptions_total"]),
         "outcomes": {f"{kind} {outcome}": count for (kind, outcome), count in sorted(soak.outcomes.items())},
