@@ -49,7 +49,7 @@ def image_environment(target):
 
 def assert_flags_exist(command, names):
     known = {parameter.envvar for parameter in typer.main.get_command(app).commands[command].params}
-    assert {name for name in names if name.startswith("TANDEM_")} <= known
+    assert set() < {name for name in names if name.startswith("TANDEM_")} <= known
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -73,7 +73,9 @@ def test_the_health_command_tells_ready_from_alive_from_absent(front, new_front)
 def test_the_compose_file_is_valid_and_insists_on_keys():
     command = [cluster.tool("docker-compose"), "-f", DOCKER / "compose.yaml", "config", "--format", "json"]
     bare = {"PATH": os.environ["PATH"], "HOME": str(Path.home())}
-    assert "_API_KEY" in subprocess.run(command, env=bare, capture_output=True, text=True).stderr
+    # A variable that is merely unset is named too, in a warning.
+    keyless = subprocess.run(command, env=bare, capture_output=True, text=True)
+    assert keyless.returncode != 0 and "_API_KEY" in keyless.stderr
     found = json.loads(run(*command, env=bare | {"TANDEM_API_KEY": "a", "TANDEM_ENGINE_API_KEY": "b"}))["services"]
     for name, service in found.items():
         assert TARGETS[service["build"]["target"]] == name

@@ -38,6 +38,7 @@ def fits_schema(text):
 )
 def test_every_mode_obeys_the_constraint(llama, constraint, accepts):
     results = llama.all([(PROMPT, constraint | mode) for mode in MODES])
+    assert [len(result.outputs) for result in results] == [mode.get("num_return_sequences", 1) for mode in MODES]
     for output in (output for result in results for output in result.outputs):
         assert output.finish_reason == "eos"
         assert accepts(output.text), output.text

@@ -73,8 +73,8 @@ def test_a_cancel_frees_blocks_while_queued_in_prefill_or_in_decode(small):
     small.assert_no_leak()
 
 
-@pytest.mark.parametrize("ending", ["deadline", "cancel"])
-def test_a_call_that_ends_stops_its_work(small, ending):
+@pytest.mark.parametrize(("ending", "code"), [("deadline", "DEADLINE_EXCEEDED"), ("cancel", "CANCELLED")])
+def test_a_call_that_ends_stops_its_work(small, ending, code):
     before = small.info().load.steps
     call = small.stub.Generate(small.request(PROMPT, **SLOW), timeout=1 if ending == "deadline" else None)
     next(call)
@@ -82,6 +82,7 @@ def test_a_call_that_ends_stops_its_work(small, ending):
         call.cancel()
     with pytest.raises(grpc.RpcError):
         list(call)
+    assert call.code().name == code
     small.assert_no_leak()
     assert small.info().load.steps - before < 200
 
