@@ -31,7 +31,7 @@ WARPERS = [
     {"eta_cutoff": 0.02, "temperature": 0.7},
     {"top_p": 0.7, "typical_p": 0.7, "temperature": 0.8},
     {"min_p": 0.04, "epsilon_cutoff": 0.02, "temperature": 0.9},
-    {"top_h": 0.8, "top_p": 0.9, "temperature": 1.3},
+    {"top_h": 0.4, "top_p": 0.9, "temperature": 1.3},
 ]
 
 
