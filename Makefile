@@ -3,13 +3,25 @@ BIN := .venv/bin
 READY := .venv/ready
 INSTALL_LOG := .venv/install.log
 
-.PHONY: run test test-slow lint stubs bench
+# None of these may download anything or need another language's toolchain.
+QUICK_TESTS := tests/tandem tests/compatibility tests/clients/python/test_options.py \
+	$(addprefix tests/engine_service/, cache scheduling options output intake request plugins server strategies \
+		sampling/test_selection.py kernels/test_layout.py test_oracle.py \
+		'test_parity.py::test_any_combination_of_options[0]' 'test_parity.py::test_family[t5]') \
+	$(addprefix tests/preprocess_service/, engines/test_relay.py fronts/http/test_openai.py) \
+	--deselect tests/compatibility/test_release.py::test_stored_inputs_with_media \
+	--deselect tests/preprocess_service/engines/test_relay.py::test_torch_is_never_loaded
+
+.PHONY: run test test-quick test-slow lint stubs bench
 
 run: $(READY)  ## Start both services, stream one answer, and stop
 	@$(BIN)/python scripts/demo.py
 
 test: $(READY)
 	$(BIN)/pytest
+
+test-quick: $(READY)  ## A broad subset on tiny models, with no download
+	HF_HUB_OFFLINE=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK_TESTS)
 
 test-slow: $(READY)  ## The tests that need large checkpoints
 	$(BIN)/pytest -m slow
