@@ -16,7 +16,7 @@ _Pick = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
 def to_host(*tensors: Tensor) -> list[NDArray[Any]]:
     """From a GPU in a single copy, as each one waits for the device."""
-    if not tensors[0].is_cuda:
+    if not tensors or not tensors[0].is_cuda:
         return [tensor.numpy() for tensor in tensors]
     # Token ids and float32 values are both exact in float64.
     joined = torch.cat([tensor.flatten().double() for tensor in tensors]).cpu().numpy()

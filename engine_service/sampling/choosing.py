@@ -11,9 +11,8 @@ from engine_service.output.scores import best
 from engine_service.request.draws import TorchDraws
 from engine_service.request.work import Choice
 from engine_service.sampling.grouping import Group, process
-from engine_service.sampling.item import Item, join_logits
+from engine_service.sampling.item import Item, Reader, join_logits
 from engine_service.sampling.logprobs import GroupLogprobs
-from engine_service.sampling.readback import Reader
 from tandem.errors import FieldError
 
 
@@ -44,7 +43,8 @@ def _choose(group: Group, logits: Tensor) -> list[Reader]:
     logprobs = GroupLogprobs(group, logits, columns[:, None])
 
     def answer(peak_array: NDArray[Any], token_array: NDArray[Any]) -> None:
-        choices = [Choice(token, logprobs.of(row, 0, token)) for row, token in enumerate(token_array[:, 0].tolist())]
+        tokens = token_array[:, 0].tolist()
+        choices = list(map(Choice, tokens, logprobs.of_each(tokens)))
         row = 0
         for item in group.items:
             item.answer = choices[row : row + item.count]

@@ -1,7 +1,8 @@
-"""One request's part in a selection."""
+"""One request's part in a selection, and the reading of its result."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,3 +50,11 @@ def join_logits(items: list[Item]) -> Tensor:
         item.start, item.end = row, row + item.count
         row = item.end
     return torch.cat([*parts, tensor[first:end]]) if parts else tensor[first:end].contiguous()
+
+
+class Reader(NamedTuple):
+    """Work that is put off until the device has computed `tensors`. `use` gets them as arrays."""
+
+    items: list[Item]
+    use: Callable[..., None]
+    tensors: tuple[Tensor, ...]

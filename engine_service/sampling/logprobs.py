@@ -8,7 +8,7 @@ from torch import Tensor
 from engine_service.output.scores import alternatives, top_in_order
 from engine_service.output.stream import Logprobs
 from engine_service.sampling.grouping import Group
-from engine_service.sampling.readback import Reader
+from engine_service.sampling.item import Reader
 
 
 class GroupLogprobs:
@@ -25,6 +25,10 @@ class GroupLogprobs:
     def of(self, row: int, column: int, token: int) -> Logprobs | None:
         found = self._rows.get(row)
         return None if found is None else Logprobs(token, float(found[0][column]), found[1])
+
+    def of_each(self, tokens: list[int]) -> list[Logprobs | None]:
+        """Where each row has one column."""
+        return [self.of(row, 0, token) if row in self._rows else None for row, token in enumerate(tokens)]
 
     def _launch(self, group: Group, logits: Tensor, columns: Tensor, *, processed: bool) -> None:
         items, rows, batch_rows, counts = [], list[int](), list[int](), []

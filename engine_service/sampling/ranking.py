@@ -18,9 +18,8 @@ from engine_service.request.draws import TorchDraws
 from engine_service.request.work import Candidate, Rank
 from engine_service.sampling.choosing import no_token
 from engine_service.sampling.grouping import Group, process
-from engine_service.sampling.item import Item, join_logits
+from engine_service.sampling.item import Item, Reader, join_logits
 from engine_service.sampling.logprobs import GroupLogprobs
-from engine_service.sampling.readback import Reader
 
 # transformers scores the beams that its first step lacks with this.
 _ABSENT_BEAM = -1e9

@@ -6,11 +6,11 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from engine_service.output.scores import to_host
 from engine_service.request.work import Choose, Extend, Likeliest, Rank
 from engine_service.sampling.choosing import choose, guess
-from engine_service.sampling.item import Item
+from engine_service.sampling.item import Item, Reader
 from engine_service.sampling.ranking import rank
-from engine_service.sampling.readback import Reader, read_back
 
 K = TypeVar("K")
 # Gives the device its work for some items, and changes no request.
@@ -36,7 +36,15 @@ class Selection(Generic[K]):
 
     def collect(self) -> list[tuple[K, Any]]:
         """Returns each item's answer, or the exception that fails its request."""
-        read_back(self._readers)
+        # In a single copy, as each one waits for the device.
+        arrays = iter(to_host(*(tensor for reader in self._readers for tensor in reader.tensors)))
+        for reader in self._readers:
+            own = [next(arrays) for _ in reader.tensors]
+            try:
+                reader.use(*own)
+            except Exception as error:
+                for item in reader.items:
+                    item.error = item.error or error
         return [(key, item.error or item.answer) for key, item in self._items.items()]
 
     def _launch(self, launcher: _Launcher, items: list[Item]) -> None:

@@ -45,9 +45,10 @@ class Plan(Generic[J]):
             logits, before, ends_wait = 0, left, True
             for sequence in job.pending:
                 start, length = sequence.cached, len(sequence.tokens)
-                end = self._chunk_end(sequence, left)
+                end = self._chunk_end(sequence, length, left)
                 if end > start:
-                    kept = 0 if self.lane.indivisible else max(0, end - max(start, length - job.keep))
+                    first_kept = length if self.lane.indivisible else length - job.keep
+                    kept = end - start if first_kept <= start else max(end - first_kept, 0)
                     self.chunks.append(Chunk(sequence, start, end, kept))
                     left -= end - start
                     logits += kept
@@ -59,13 +60,15 @@ class Plan(Generic[J]):
                 self.shares.append(Share(job, logits, ends_wait))
         return budget - left
 
-    def _chunk_end(self, sequence: Sequence, budget: int) -> int:
-        start, length = sequence.cached, len(sequence.tokens)
+    def _chunk_end(self, sequence: Sequence, length: int, budget: int) -> int:
+        start = sequence.cached
+        end = length if length <= sequence.reserved else sequence.reserved
         if sequence.lane is not self.lane:
             return start
         if self.lane.indivisible:
-            return length if length <= sequence.reserved and (length <= budget or not self.chunks) else start
-        end = min(length, sequence.reserved, start + budget)
+            return end if length <= budget or not self.chunks else start
+        if end - start > budget:
+            end = start + budget
         return self._limit_media(sequence, start, end) if sequence.prompt.spans else end
 
     def _limit_media(self, sequence: Sequence, start: int, end: int) -> int:

@@ -1,6 +1,6 @@
 """Fills each step: closes the gap between the tokens that sequences have and those that are cached."""
 
-from collections import deque
+from collections import defaultdict, deque
 from typing import Generic
 
 from engine_service.cache.lane import Lane
@@ -39,9 +39,9 @@ class Scheduler(Generic[J]):
             self._admit(ready)
         if not ready:
             return None
-        by_lane: dict[Lane, list[J]] = {}
+        by_lane: defaultdict[Lane, list[J]] = defaultdict(list)
         for job in ready:
-            by_lane.setdefault(job.pending[0].lane, []).append(job)
+            by_lane[job.pending[0].lane].append(job)
         lane = self._choose_lane(list(by_lane))
         plan = self._fill(lane, by_lane[lane])
         if lane is self._main:
