@@ -1,5 +1,6 @@
 """Turns the files that users and operators give into text, however an editor saved them."""
 
+import json
 import math
 from pathlib import Path
 
@@ -7,25 +8,25 @@ from charset_normalizer import from_bytes
 
 from tandem.errors import StartupError
 
-# Left to choose among all that it knows, the library takes some valid UTF-8 for another encoding.
-_UNICODE = ["utf_8", "utf_16", "utf_32"]
 _WESTERN = "cp1252"
 # How odd a text may look as Windows-1252. Keys, code and tables pass; another script does not.
 _MAX_CHAOS = 1.0
 
 
 def decode_text(data: bytes, *, or_western: bool = False) -> str:
-    """Takes UTF-8, or UTF-16 or UTF-32 with a BOM; with `or_western`, Windows-1252 too. Lines end in \\n.
+    """Takes UTF-8, UTF-16 or UTF-32; with `or_western`, Windows-1252 too. Lines end in \\n.
 
     Raises ValueError, with a message that follows the file's name.
     """
-    encodings = [*_UNICODE, _WESTERN] if or_western else _UNICODE
+    # Left to choose among all that it knows, the library takes some valid UTF-8 for another encoding.
+    unicode = json.detect_encoding(data).removesuffix("-sig")
+    encodings = [unicode, _WESTERN] if or_western else [unicode]
     matches = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
     match = min(matches, key=lambda each: each.encoding == _WESTERN, default=None)
     if match is None or (match.encoding == _WESTERN and match.chaos > _MAX_CHAOS):
-        raise ValueError("is not UTF-8, or UTF-16 with a BOM")
+        raise ValueError("is not UTF-8 or UTF-16")
     if "\0" in str(match):
-        raise ValueError("is not UTF-8 text: it holds NUL characters, as UTF-16 with no BOM does")
+        raise ValueError("is not text: it holds NUL characters")
     return with_plain_lines(str(match))
 
 

@@ -46,7 +46,9 @@ def step_milliseconds(folder: str) -> float:
     def write(reports: list[Report]) -> None:
         message = engine_pb2.ConnectResponse()
         for report in reports:
-            add_reports(message.updates.add(handle=report.ticket).response, [report], resources.host.vocabulary.pieces)
+            add_reports(
+                message.updates.add(handle=report.submission).response, [report], resources.host.vocabulary.pieces
+            )
         message.SerializeToString()
 
     resources.main.runners[resources.main.lane]._step = lambda hidden: hidden

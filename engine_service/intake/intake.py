@@ -44,7 +44,7 @@ class Intake:
         runs_code = config.logits_processors or config.stopping_criteria or config.HasField("custom_generate")
         return not runs_code and not config.HasField("constraint") and message.ByteSize() < _LIGHT_REQUEST_BYTES
 
-    def accept(self, message: EngineRequest, ticket: Any) -> Task:
+    def accept(self, message: EngineRequest, submission: Any) -> Task:
         resources, settings = self._resources, self._resources.settings
         requested = read_config(message.config)
         check_values(requested, resources.host.vocab_size, settings)
@@ -73,7 +73,7 @@ class Intake:
         _ = request.rules
         if resources.speech is not None:
             strategy = Transcriber(resources.speech, request, strategy)
-        return Task(request, strategy, ticket)
+        return Task(request, strategy, submission)
 
     def _output_options(self, message: EngineRequest, prompt: Prompt) -> OutputOptions:
         options = OutputOptions(**{field.name: value for field, value in message.output.ListFields()})

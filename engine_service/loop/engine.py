@@ -179,7 +179,7 @@ class Engine:
 
     def _fail(self, task: Task, error: BaseException) -> None:
         self._end(task)
-        self._reports.append(Report(task.ticket, [], [], error=RequestError.from_exception(error)))
+        self._reports.append(Report(task.submission, [], [], error=RequestError.from_exception(error)))
 
     def _end(self, task: Task) -> None:
         if task in self._tasks:

@@ -28,7 +28,7 @@ class Report(NamedTuple):
     """What one step has to say of one request. The last has a summary or an error."""
 
     # Whatever the submitter gave, to know the request by.
-    ticket: Any
+    submission: Any
     deltas: list[Delta]
     prompt_logprobs: list[Logprobs]
     summary: Summary | None = None
@@ -36,9 +36,9 @@ class Report(NamedTuple):
 
 
 class Task(Job):
-    def __init__(self, request: Request, strategy: Strategy, ticket: Any) -> None:
+    def __init__(self, request: Request, strategy: Strategy, submission: Any) -> None:
         super().__init__(request.sequences)
-        self.request, self.ticket = request, ticket
+        self.request, self.submission = request, submission
         self.steps = self._run(strategy)
         self.is_custom = request.options.mode is Mode.CUSTOM
         # The logits that have come so far of those it waits for.
@@ -65,7 +65,7 @@ class Task(Job):
         deltas, scored = list(request.unsent.values()), request.unsent_prompt_logprobs
         request.unsent.clear()
         request.unsent_prompt_logprobs = []
-        return Report(self.ticket, deltas, scored, summary)
+        return Report(self.submission, deltas, scored, summary)
 
     def summary(self) -> Summary:
         request, now = self.request, time.monotonic()

@@ -18,11 +18,10 @@ def add_reports(response: pb.GenerateResponse, reports: list[Report], pieces: li
     """Merges them, so that a slow reader gets several steps in one message."""
     _write_report(response, reports[0], pieces)
     if len(reports) > 1:
-        merger = ChunkMerger(response)
+        merger, later = ChunkMerger(response), pb.GenerateResponse()
         for report in reports[1:]:
-            chunk = pb.GenerateResponse()
-            _write_report(chunk, report, pieces)
-            merger.add(chunk)
+            _write_report(later, report, pieces)
+        merger.add(later)
         merger.finish()
 
 

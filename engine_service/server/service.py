@@ -97,7 +97,7 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
         if self.shared.metrics:
             self.shared.metrics.note_step()
         for report in reports:
-            submission: Submission = report.ticket
+            submission: Submission = report.submission
             submission.session.report(report)
 
 

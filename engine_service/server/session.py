@@ -100,7 +100,7 @@ class Session:
             submission.unsent = []
 
     def report(self, report: Report) -> None:
-        submission: Submission = report.ticket
+        submission: Submission = report.submission
         if self.running.get(submission.handle) is not submission:
             return  # Cancelled while this was on its way.
         is_backlog = bool(submission.unsent)

@@ -35,7 +35,7 @@ SAVED_AS = {
     "plain": str.encode,
     "BOM and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16, big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "UTF-16 with no BOM": lambda text: text.encode("utf-16-be"),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "pasted": lambda text: ("# café\n\n  " + text.replace("\n", " \n\n\t")).encode("cp1252"),
 }

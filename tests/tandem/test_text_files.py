@@ -34,7 +34,12 @@ def test_windows_1252_is_read_only_where_it_is_asked_for():
         decode_text(data)
 
 
-@pytest.mark.parametrize("encoding", ["cp1251", "koi8-r", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["cp1251", "koi8-r"])
 def test_what_could_only_be_guessed_is_refused(encoding):
     with pytest.raises(ValueError, match="is not UTF-8"):
         decode_text("Привет, как дела?".encode(encoding), or_western=True)
+
+
+def test_bytes_that_are_no_text_are_refused():
+    with pytest.raises(ValueError, match="holds NUL characters"):
+        decode_text(b"PK\x03\x04\x14\x00\x00\x00")

@@ -16,7 +16,7 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 @pytest.mark.parametrize("name", FILES)
 def test_files_as_people_save_them(tmp_path, name, encoding):
     for newline in ("\n", "\r\n", "\r"):
@@ -24,7 +24,7 @@ def test_files_as_people_save_them(tmp_path, name, encoding):
         assert read_prompts(tmp_path / name) == PROMPTS
 
 
-@pytest.mark.parametrize("encoding", ["cp1251", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["cp1251", "koi8-r"])
 def test_another_encoding_is_asked_for(tmp_path, encoding):
     (file := tmp_path / "a.txt").write_text("Привет, как дела?", encoding)
     with pytest.raises(ValueError, match="--encoding"):
