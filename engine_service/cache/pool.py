@@ -97,28 +97,31 @@ class BlockPool:
         self._references[block] -= 1
         return copy
 
-    def publish(self, block: int, key: Hashable) -> None:
-        """Lets `find` return a held block, whose content is complete."""
-        if key not in self._block_of and block not in self._key_of:
-            self._block_of[key], self._key_of[block] = block, key
+    def publish(self, block: int, key: Hashable) -> int:
+        """Lets `find` return a complete block. Returns the block to hold in its place: an earlier copy, if any."""
+        if block in self._key_of:
+            return block
+        if key in self._block_of:
+            self.release([block])
+            return self._hold(self._block_of[key])
+        self._block_of[key], self._key_of[block] = block, key
+        return block
 
     def has(self, key: Hashable) -> bool:
         return key in self._block_of or key in self._tier_slot_of
 
     def find(self, key: Hashable) -> int | None:
         """Returns the block with this key, now held by the caller too."""
-        block = self._block_of.get(key)
-        if block is not None:
-            self._idle.pop(block, None)
-            self._references[block] += 1
-        elif self.available and key in self._tier_slot_of:
-            # Making room may offload another block, which must not take this one's slot.
-            self._tier_slot_of.move_to_end(key)
-            block = self.allocate()
-            self._storage.restore(self._tier_slot_of[key], block)
-            self.restored += 1
-            self.publish(block, key)
-        return block
+        if key in self._block_of:
+            return self._hold(self._block_of[key])
+        if not self.available or key not in self._tier_slot_of:
+            return None
+        # Making room may offload another block, which must not take this one's slot.
+        self._tier_slot_of.move_to_end(key)
+        block = self.allocate()
+        self._storage.restore(self._tier_slot_of[key], block)
+        self.restored += 1
+        return self.publish(block, key)
 
     def shrink(self) -> None:
         """Gives memory back if the storage can, and with it the cached prefixes. No block may be held."""
@@ -127,6 +130,11 @@ class BlockPool:
                 self._withdraw(self._idle.popitem()[0])
             self._free = list(range(self.capacity))
             self._storage.give_back()
+
+    def _hold(self, block: int) -> int:
+        self._idle.pop(block, None)
+        self._references[block] += 1
+        return block
 
     def _withdraw(self, block: int) -> Hashable:
         key = self._key_of.pop(block)

@@ -1,29 +1,14 @@
-"""Finds the longest prefix of a sequence from which it can go on with blocks from the cache."""
+"""Finds the longest prefix of a sequence from which it can go on with blocks from the cache.
+
+`keys` are those of the sequence's blocks, of which it has computed the first `have`.
+"""
 
 from engine_service.cache.pool import BLOCK_TOKENS, BlockPool
 from engine_service.cache.table import BlockTable
 
 
-def find_prefix(pool: BlockPool, tables: list[BlockTable], keys: list[bytes], have: int) -> tuple[int, list[list[int]]]:
-    """Returns the prefix's length in blocks, and what each table needs of it past the `have` that are computed.
-
-    The caller then holds those blocks.
-    """
-    count = _longest_hit(pool, tables, keys, have)
-    found: list[list[int]] = [[] for _ in tables]
-    for group, table in enumerate(tables):
-        for number in range(max(have, table.first_needed(count * BLOCK_TOKENS)), count):
-            block = pool.find((group, keys[number]))
-            if block is None:
-                # It was offloaded, and there is no room for it, or those that came back have pushed it out.
-                pool.release(block for blocks in found for block in reversed(blocks))
-                return find_prefix(pool, tables, keys[:number], have)
-            found[group].append(block)
-    return count, found
-
-
-def _longest_hit(pool: BlockPool, tables: list[BlockTable], keys: list[bytes], have: int) -> int:
-    """A table with a window needs only the blocks within it, so a hit can lie past one that it has lost."""
+def longest_hit(pool: BlockPool, tables: list[BlockTable], keys: list[bytes], have: int) -> int:
+    """In blocks. A table with a window needs only the blocks within it, so a hit can lie past one that is lost."""
     longest, last_lost = have, [-1] * len(tables)
     for number in range(have, len(keys)):
         for group, table in enumerate(tables):
@@ -35,3 +20,19 @@ def _longest_hit(pool: BlockPool, tables: list[BlockTable], keys: list[bytes], h
         if all(lost < table.first_needed(row) for lost, table in zip(last_lost, tables, strict=True)):
             longest = number + 1
     return longest
+
+
+def take_hit(pool: BlockPool, tables: list[BlockTable], keys: list[bytes], have: int) -> list[list[int]] | None:
+    """The blocks that each table lacks to go on after the last key, now held by the caller.
+
+    None if one was offloaded, and there is no room for it or those that came back first have pushed it out.
+    """
+    found: list[list[int]] = [[] for _ in tables]
+    for group, table in enumerate(tables):
+        for number in range(max(have, table.first_needed(len(keys) * BLOCK_TOKENS)), len(keys)):
+            block = pool.find((group, keys[number]))
+            if block is None:
+                pool.release(taken for blocks in found for taken in reversed(blocks))
+                return None
+            found[group].append(block)
+    return found

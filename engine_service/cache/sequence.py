@@ -1,8 +1,10 @@
 """Sequences: tokens, how many of them are cached, and the blocks that hold those."""
 
+from collections.abc import Container
+
 from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BLOCK_TOKENS, blocks_for
-from engine_service.cache.prefixes import find_prefix
+from engine_service.cache.prefixes import longest_hit, take_hit
 from engine_service.cache.prompt import Prompt
 from engine_service.cache.table import BlockTable
 
@@ -39,8 +41,8 @@ class Sequence:
         # The encoder's sequence, whose blocks hold the keys and values for cross-attention.
         self.source = source
         self.tables = [BlockTable(lane.pool, window) for window in lane.windows]
-        # Rows before `cached` are computed. Those from there to `reserved` lie in blocks that it alone holds.
-        self.cached = self.reserved = 0
+        # Rows before `cached` are computed. Those from there to `writable_until` lie in blocks that it alone holds.
+        self.cached = self.writable_until = 0
         self._owner = owner
         self._keys: list[bytes] = []
         # How many of its blocks the pool has been told the keys of.
@@ -60,7 +62,7 @@ class Sequence:
         """The two share their blocks until one of them writes."""
         twin = Sequence(self._owner, self.lane, self.prompt, self.tokens.copy(), self.source)
         twin.tables = [table.fork(self.cached) for table in self.tables]
-        twin.cached = twin.reserved = self.reserved = self.cached
+        twin.cached = twin.writable_until = self.writable_until = self.cached
         twin._keys, twin._published = self._keys.copy(), self._published
         return twin
 
@@ -93,65 +95,61 @@ class Sequence:
         if any(table.first > table.first_needed(cached) for table in self.tables):
             cached = 0
         for table in self.tables:
-            table.keep(0, blocks_for(cached))
-        self.cached = self.reserved = cached
+            table.drop_from(blocks_for(cached))
+        self.cached = self.writable_until = cached
         self._published = min(self._published, cached // BLOCK_TOKENS)
 
+    def key_to_fill(self, keep: int) -> bytes | None:
+        """The key of the next block that it must compute itself, unless that holds a row whose logits are wanted."""
+        number = self._longest_hit(self._skippable_keys(keep)) if self.is_behind(keep) else self.cached // BLOCK_TOKENS
+        return self._key_at(number, keep)
+
     def next_key(self, keep: int) -> bytes | None:
-        """The key of the block that it is to fill next, if one from the cache would do as well."""
-        number = self.cached // BLOCK_TOKENS
-        if self.cached == len(self.tokens) or number >= self._skippable_blocks(keep):
-            return None
-        return self._block_keys(number + 1)[number]
+        """The same, of the block that it stands in."""
+        return self._key_at(self.cached // BLOCK_TOKENS, keep)
 
     def is_behind(self, keep: int) -> bool:
         """Whether it stands before a block that it has not begun, and that the cache might supply."""
-        return self.reserved == self.cached and self.cached % BLOCK_TOKENS == 0 and self.next_key(keep) is not None
+        number, inside = divmod(self.cached, BLOCK_TOKENS)
+        return self.writable_until == self.cached and not inside and number < self._skippable_blocks(keep)
 
-    def catch_up(self, keep: int) -> None:
-        """Skips as many blocks as the cache can supply, if it `is_behind`."""
-        have, most = self.cached // BLOCK_TOKENS, self._skippable_blocks(keep)
-        count, found = find_prefix(self.lane.pool, self.tables, self._block_keys(most)[:most], have)
-        if count == have:
-            return
-        self.rewind(self.cached)
-        for table, blocks in zip(self.tables, found, strict=True):
-            if len(blocks) < count - have:
-                # What it held lies behind the window now.
-                table.keep(count - len(blocks), count - len(blocks))
-            table.blocks.extend(blocks)
-        self.cached = self.reserved = min(count * BLOCK_TOKENS, len(self.tokens))
-        if self.lane.indivisible and count < most:
-            self.rewind(0)
+    def catch_up(self, keep: int, stop_at: Container[bytes | None]) -> None:
+        """Skips the blocks that the cache can supply, up to the first with one of these keys. It `is_behind`."""
+        have, keys = self.cached // BLOCK_TOKENS, self._skippable_keys(keep)
+        keys = keys[: next((number for number in range(have, len(keys)) if keys[number] in stop_at), None)]
+        # Taking a hit from the second tier can push its end out, and what is left is then a shorter one.
+        for _ in range(2):
+            count = self._longest_hit(keys)
+            found = take_hit(self.lane.pool, self.tables, keys[:count], have) if count > have else None
+            if found is not None:
+                return self._adopt(found, count)
 
     def slide(self, keep: int) -> None:
         """Releases the blocks behind each window."""
         # Drafted tokens among the last `keep` may be taken back, so the window waits for them, for up to a step.
-        row = max(min(self.cached, len(self.tokens) - keep), self.cached - self.lane.step_rows) - self.lane.slack
+        drafts_run = max(self.cached - (len(self.tokens) - keep), 0)
+        row = self.cached - min(drafts_run, self.lane.step_rows) - self.lane.slack
         # After an eviction it would resume from the start of a block.
         row -= row % BLOCK_TOKENS
         for table in self.tables:
-            if table.first < (first := table.first_needed(row)):
-                table.keep(first, table.end)
+            table.drop_before(table.first_needed(row))
 
-    def reserve(self, spare: int = 0) -> bool:
+    def reserve(self, ahead: int, spare: int) -> bool:
         """Takes blocks for its uncached tokens, if `spare` more remain available.
 
-        A table with a window takes them for one step at a time or, failing that, for one token.
+        A table with a window takes only enough for that, and for `ahead` rows more.
         """
         length = len(self.tokens)
-        for ahead in (self.lane.step_rows, 1):
-            ends = [
-                min(length, max(self.cached, table.window) + ahead) if table.window else length for table in self.tables
-            ]
-            needed = sum(table.shortfall(self.cached, end) for table, end in zip(self.tables, ends, strict=True))
-            if not needed or needed + spare <= self.lane.pool.available:
-                break
-        else:
+        ends = {
+            table: min(length, max(self.cached, table.window) + ahead) if table.window else length
+            for table in self.tables
+        }
+        needed = sum(table.shortfall(self.cached, end) for table, end in ends.items())
+        if needed and needed + spare > self.lane.pool.available:
             return False
-        for table, end in zip(self.tables, ends, strict=True):
+        for table, end in ends.items():
             table.make_writable(self.cached, end)
-        self.reserved = min(table.end for table in self.tables) * BLOCK_TOKENS
+        self.writable_until = min(table.end for table in self.tables) * BLOCK_TOKENS
         return True
 
     def advance(self, cached: int) -> None:
@@ -166,8 +164,30 @@ class Sequence:
         keys = self._block_keys(count)
         for group, table in enumerate(self.tables):
             for number in range(max(self._published, table.first), count):
-                self.lane.pool.publish(table.blocks[number - table.first], (group, keys[number]))
+                at = number - table.first
+                table.blocks[at] = self.lane.pool.publish(table.blocks[at], (group, keys[number]))
         self._published = count
+
+    def _adopt(self, found: list[list[int]], count: int) -> None:
+        self.rewind(self.cached)
+        for table, blocks in zip(self.tables, found, strict=True):
+            if count - len(blocks) > table.end:
+                # All that it holds lies behind the window now.
+                table.drop_before(count - len(blocks))
+            table.blocks.extend(blocks)
+        self.cached = self.writable_until = min(count * BLOCK_TOKENS, len(self.tokens))
+
+    def _longest_hit(self, keys: list[bytes]) -> int:
+        count = longest_hit(self.lane.pool, self.tables, keys, self.cached // BLOCK_TOKENS)
+        return 0 if self.lane.indivisible and count < blocks_for(len(self.tokens)) else count
+
+    def _key_at(self, number: int, keep: int) -> bytes | None:
+        is_skippable = self.cached < len(self.tokens) and number < self._skippable_blocks(keep)
+        return self._block_keys(number + 1)[number] if is_skippable else None
+
+    def _skippable_keys(self, keep: int) -> list[bytes]:
+        count = self._skippable_blocks(keep)
+        return self._block_keys(count)[:count]
 
     def _skippable_blocks(self, keep: int) -> int:
         return blocks_for(len(self.tokens)) if self.lane.indivisible else (len(self.tokens) - keep) // BLOCK_TOKENS

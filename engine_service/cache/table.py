@@ -31,14 +31,18 @@ class BlockTable:
         self._pool.retain(twin.blocks)
         return twin
 
-    def keep(self, first: int, end: int) -> None:
-        """Releases the blocks outside this range of numbers."""
-        low, high = max(first - self.first, 0), max(end - self.first, 0)
+    def drop_from(self, end: int) -> None:
+        kept = max(end - self.first, 0)
         # Last first, so that a prefix outlives its continuations in the cache.
-        self._pool.release(reversed(self.blocks[high:]))
-        self._pool.release(self.blocks[: min(low, high)])
-        self.blocks = self.blocks[low:high]
-        self.first = min(max(first, self.first), end)
+        self._pool.release(reversed(self.blocks[kept:]))
+        del self.blocks[kept:]
+        self.first = min(self.first, end)
+
+    def drop_before(self, first: int) -> None:
+        if first > self.first:
+            self._pool.release(self.blocks[: first - self.first])
+            del self.blocks[: first - self.first]
+            self.first = first
 
     def shortfall(self, start: int, end: int) -> int:
         """How many blocks `make_writable` would take from the pool."""

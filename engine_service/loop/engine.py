@@ -1,4 +1,4 @@
-"""The engine's loop. A step is launched, which never waits for a GPU, and then collected."""
+"""The engine's loop. A step is launched on the device, and then its tokens are collected."""
 
 import contextlib
 import gc
@@ -71,11 +71,11 @@ class Engine:
         plan = self.scheduler.plan()
         if plan is not None:
             self._launch_model(plan)
+        else:
+            self._flush()
         while self.scheduler.oversized:
             self._resume(self.scheduler.oversized.pop(), OutOfCapacity())
-        selection = self._launch_selection()
-        self._flush()
-        return selection
+        return self._launch_selection()
 
     def _collect(self, selection: Selection[Task]) -> None:
         """Waits for the tokens, and lets each strategy go on until it needs the model again."""
@@ -105,6 +105,8 @@ class Engine:
             for share in plan.shares:
                 self._fail(share.job, error)
             return
+        # A GPU has its work by now, and a strategy that is resumed may wait for it.
+        self._flush()
         self.steps += 1
         for chunk in plan.chunks:
             chunk.sequence.advance(chunk.end)
@@ -138,7 +140,7 @@ class Engine:
             return self._resume(task, error)
         if not goes_on:
             return self._resume(task, None)
-        task.want_again()
+        task.want(task.wanted, 1)
         self._report_progress(task)
 
     def _resume(self, task: Task, answer: Any) -> None:

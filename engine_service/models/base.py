@@ -33,8 +33,8 @@ class Stack(ABC):
     def forward(self, ops: Kernels, hidden: Tensor, rows: PagedRows) -> Tensor:
         """An encoder leaves its result in the rows' blocks, as the keys and values of cross-attention."""
 
-    def attentions(self) -> list[Attention]:
-        """Those that `forward` makes, which say what its layers remember. Raises ValueError if its shapes disagree."""
+    def dry_run(self) -> list[Attention]:
+        """Returns the attentions, which say what its layers remember. Raises ValueError if its shapes disagree."""
         ops = DryRun()
         self.forward(ops, torch.empty(1, self.width, device=ops.device), cast(PagedRows, None))
         return ops.attentions

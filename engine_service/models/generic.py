@@ -69,7 +69,7 @@ class GenericDecoder(Stack):
         rows: Tensor = self._embedding(ids)
         return rows
 
-    def attentions(self) -> list[Attention]:
+    def dry_run(self) -> list[Attention]:
         return self._attentions
 
     def forward(self, ops: Kernels, hidden: Tensor, rows: PagedRows) -> Tensor:

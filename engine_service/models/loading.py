@@ -26,7 +26,7 @@ def load_model(weights: Weights) -> Model:
     try:
         for stack in (model.decoder, model.encoder):
             if stack is not None:
-                stack.attentions()
+                stack.dry_run()
     except ValueError as error:
         raise weights.refusal(f"the shapes of its weights do not match its config.json: {error}") from error
     return model

@@ -59,10 +59,10 @@ class Decoder(BlockStack):
     head: Linear
     logit_scale: float = 1.0
 
-    def attentions(self) -> list[Attention]:
+    def dry_run(self) -> list[Attention]:
         # The head runs apart from `forward`, on the few rows that want logits.
         self.logits(DryRun(), torch.empty(1, self.width, device=DryRun.device))
-        return super().attentions()
+        return super().dry_run()
 
     def logits(self, ops: Kernels, hidden: Tensor) -> Tensor:
         logits = ops.logits(hidden, self.head, self.last_norm)

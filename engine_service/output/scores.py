@@ -56,7 +56,7 @@ def top(scores: Tensor, count: int, pick: _Pick = torch.topk) -> tuple[Tensor, T
 
 def top_in_order(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """As `top`, but ties go to the lower place, so that the first few are the same whatever `count` is."""
-    return top(scores, count, _topk_in_order)
+    return top(scores, count, _topk_in_order if count else torch.topk)
 
 
 def _topk_in_order(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import torch
 
 from engine_service.options.ranges import check_ids
 from engine_service.request.forward import Forward
-from engine_service.request.request import Request
+from engine_service.request.request import Host, Request
 from engine_service.request.work import Choose, Extend, Likeliest, Rank
 
 _FIELD = "config.custom_generate"
@@ -18,7 +18,7 @@ def check_work(work: object, request: Request) -> None:
     elif isinstance(work, Forward):
         _check_forward(work, request)
     elif isinstance(work, Choose | Rank | Likeliest):
-        _check_selection(work, request.host.vocab_size)
+        _check_selection(work, request.host)
     else:
         raise TypeError(f"a strategy must yield Forward, Choose, Extend, Rank or Likeliest, not {type(work).__name__}")
 
@@ -39,7 +39,8 @@ def _check_forward(work: Forward, request: Request) -> None:
         check_ids(_FIELD, new, request.host.vocab_size)
 
 
-def _check_selection(work: Choose | Rank | Likeliest, vocab_size: int) -> None:
+def _check_selection(work: Choose | Rank | Likeliest, host: Host) -> None:
+    vocab_size = host.vocab_size
     if isinstance(work, Likeliest):
         tensors, rows = [work.logits], len(work.logits)
     else:
@@ -47,6 +48,8 @@ def _check_selection(work: Choose | Rank | Likeliest, vocab_size: int) -> None:
         rows = len(work.branches) * (work.depth if isinstance(work, Choose) else 1)
     if not rows or any(part.shape != (rows, vocab_size) or part.dtype != torch.float32 for part in tensors):
         raise ValueError(f"{type(work).__name__} needs a float32 row of logits for each branch")
+    if any(part.device.type != host.device.type for part in tensors):
+        raise ValueError(f"{type(work).__name__} needs logits on the device that they came from")
     if isinstance(work, Choose) and work.depth > 1 and not work.request.chooses_ahead:
         raise ValueError("Choose can have a depth only if the request chooses ahead")
     if isinstance(work, Rank):

@@ -57,6 +57,7 @@ class Extend(Work):
     def __post_init__(self) -> None:
         if self.request.negative is not None:
             raise ValueError("Extend cannot serve a guided request")
+        self.branch.set_draft([])
         self.branches, self.output = [self.branch], self.request.output(self.branch.index)
 
     def take(self, token: int, logprobs: Logprobs | None) -> bool:

@@ -23,7 +23,7 @@ _TIER_CACHES = 4
 
 def kv_layout(model: Model, kernels: Kernels, settings: EngineSettings) -> KVLayout:
     dtype = torch.int8 if settings.cache is CacheKind.QUANTIZED else kernels.dtype
-    return KVLayout((attention.cache for attention in model.decoder.attentions()), dtype)
+    return KVLayout((attention.cache for attention in model.decoder.dry_run()), dtype)
 
 
 def free_bytes(device: torch.device) -> int:

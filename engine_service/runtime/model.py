@@ -92,7 +92,7 @@ class ModelRuntime:
             self.runners[source.lane].launch([Chunk(source, 0, len(source.tokens), 0)])
         for end in ends:
             job.reserve(spare=0)
-            if end > sequence.reserved:
+            if end > sequence.writable_until:
                 raise MemoryError(f"the cache, or a step, cannot hold {end} tokens")
             chunk = Chunk(sequence, sequence.cached, end, 0 if lane.indivisible else end - sequence.cached)
             if (logits := self.runners[lane].launch([chunk])) is not None:

@@ -19,7 +19,7 @@ _LAUNCHERS: dict[type, _Launcher] = {Choose: choose, Extend: choose, Rank: rank,
 
 
 class Selection(Generic[K]):
-    """Making one launches it. Until it is collected, nothing waits for the device and no random draw is used up."""
+    """Making one launches it. Until it is collected, no result is read and no random draw is used up."""
 
     def __init__(self, items: dict[K, Item]) -> None:
         self._items = items

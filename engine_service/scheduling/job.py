@@ -13,22 +13,20 @@ class Job:
         self.pending: list[Sequence] = []
         self.rows = 0
         self.last_step = 0
-        # Whether it has had the pool to itself, and been evicted all the same, since it began to wait.
+        # Whether it has had the pool to itself, and been evicted all the same, since it began to wait. It then
+        # takes no block sooner than it must.
         self.has_restarted = False
         # The wanted sequences, after the sources that they read.
         self._needed: list[Sequence] = []
 
     def want(self, sequences: list[Sequence], keep: int) -> None:
         self.wanted, self.keep, self.has_restarted = sequences, keep, False
-        sources = dict.fromkeys(sequence.source for sequence in sequences if sequence.source is not None)
-        self._needed = [*sources, *sequences]
+        self._needed = sequences
+        if sequences[0].source is not None:
+            self._needed = [*dict.fromkeys(each.source for each in sequences if each.source), *sequences]
         for sequence in sequences:
             if sequence.cached > len(sequence.tokens) - keep:
                 sequence.rewind(len(sequence.tokens) - keep)
-
-    def want_again(self) -> None:
-        """A quicker `want` for the same sequences, once each has grown by `keep` tokens."""
-        self.has_restarted = False
 
     def evict(self) -> None:
         """Its wait starts over: logits that it has received so far will come again."""
@@ -37,7 +35,7 @@ class Job:
     def reserve(self, spare: int) -> bool:
         """Gets it ready for a step, if `spare` blocks remain available after that."""
         for sequence in self._needed:
-            if sequence.reserved < len(sequence.tokens):
+            if sequence.writable_until < len(sequence.tokens):
                 if not self._take_blocks(spare):
                     return False
                 break
@@ -52,6 +50,7 @@ class Job:
         self._catch_up()
         for sequence in self.wanted:
             sequence.slide(self.keep)
+        ahead = 1 if self.has_restarted else self.wanted[0].lane.step_rows
         filling = set()
         for sequence in self._needed:
             if (key := sequence.next_key(self.keep)) is not None:
@@ -59,7 +58,7 @@ class Job:
                 if key in filling:
                     break
                 filling.add(key)
-            if sequence.reserved < len(sequence.tokens) and not sequence.reserve(spare):
+            if sequence.writable_until < len(sequence.tokens) and not sequence.reserve(ahead, spare):
                 return False
             if sequence.prompt.cached_tokens is None:
                 sequence.prompt.cached_tokens = min(sequence.cached, len(sequence.prompt.tokens))
@@ -68,8 +67,11 @@ class Job:
     def _catch_up(self) -> None:
         """Comes before any window slides, as a block that one sequence is done with may be what another needs."""
         behind = [sequence for sequence in self._needed if sequence.is_behind(self.keep)]
+        to_fill = set()
         if behind and len(self.wanted) > 1:
             for sequence in self._needed:
                 sequence.publish()
+            # One that has lost its window holds back those that share its past, or each would hold its own copy.
+            to_fill = {sequence.key_to_fill(self.keep) for sequence in self._needed}
         for sequence in behind:
-            sequence.catch_up(self.keep)
+            sequence.catch_up(self.keep, stop_at=to_fill)

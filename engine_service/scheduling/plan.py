@@ -62,7 +62,7 @@ class Plan(Generic[J]):
 
     def _chunk_end(self, sequence: Sequence, length: int, budget: int) -> int:
         start = sequence.cached
-        end = length if length <= sequence.reserved else sequence.reserved
+        end = length if length <= sequence.writable_until else sequence.writable_until
         if sequence.lane is not self.lane:
             return start
         if self.lane.indivisible:

@@ -63,7 +63,8 @@ class Scheduler(Generic[J]):
                 job.evict()
                 job.has_restarted = True
             else:
-                self._give_up(job)
+                job.evict()
+                self.oversized.append(job)
                 break
         return False
 
@@ -88,14 +89,10 @@ class Scheduler(Generic[J]):
                 self._refused_at = self._main.pool.available
                 return
             self.running[self.waiting.popleft()] = None
-            if not fits:
-                return self._give_up(job)
+            if not (fits or self._reserve(job)):
+                return
             ready.append(job)
             load += min(job.rows, half)
-
-    def _give_up(self, job: J) -> None:
-        job.evict()
-        self.oversized.append(job)
 
     def _choose_lane(self, lanes: list[Lane]) -> Lane:
         """Other lanes go first, so that their jobs join the next main step, but delay it by about one step at most."""

@@ -16,7 +16,7 @@ _COMPILED = "_orig_mod."
 
 
 class WeightSource(ABC):
-    """A file format. It reads one tensor at a time, so that loading never holds two copies of a model."""
+    """A file format. It gives one tensor at a time, so that loading need not hold two copies of a model."""
 
     # The name of a model's only file. Several are listed in an index of this name plus `.index.json`.
     filename: ClassVar[str]

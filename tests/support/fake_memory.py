@@ -75,7 +75,7 @@ def compute(memory, job, sequences, keep=1):
         if not job.pending:
             return True
         sequence = job.pending[0]
-        end = min(len(sequence.tokens), sequence.reserved, sequence.cached + sequence.lane.step_rows)
+        end = min(len(sequence.tokens), sequence.writable_until, sequence.cached + sequence.lane.step_rows)
         assert end > sequence.cached
         memory.run(sequence, sequence.cached, end)
         sequence.advance(end)

@@ -45,10 +45,12 @@ def _second_best(request):
         branch.append(second.token)
 
 
-def _extend(request, most=None):
+def _extend(request, most=None, draft=()):
     lengths = request.lengths if most is None else request.lengths._replace(most=most)
     inner = request.derive(lengths=lengths)
-    yield api.Extend(inner, inner.branch())
+    branch = inner.branch()
+    branch.set_draft(list(draft))
+    yield api.Extend(inner, branch)
     for token in reversed(inner.output(0).tokens):
         request.output(0).emit(token)
 
@@ -64,6 +66,8 @@ def _faulty(request, fault):
         branch.release()
     if fault == "emit":
         request.output(0).emit(5, "not logprobs")
+    if fault == "device":
+        yield api.Rank(request, [branch], api.Logits(logits.values.to("meta")), [0.0], count=2)
     if fault == "raise":
         raise KeyError("oops")
     yield {"yield": "nonsense", "rows": api.Choose(request, [branch, branch], logits)}.get(

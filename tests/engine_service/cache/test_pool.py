@@ -145,7 +145,8 @@ def test_a_prefix_hits_where_its_window_survives():
     first.release()
     # The six free blocks, and the five oldest of the window's.
     alone.push_out(11)
-    for length, rows in ((200, 8), (130, 2), (100, 100)):
+    # The last must compute those five again, and then finds the sixth.
+    for length, rows in ((200, 8), (130, 2), (100, 80 + 4)):
         sequence = alone.open(length, **shared)
         assert alone.rows_to_run(sequence) == rows
         sequence.release()
@@ -188,3 +189,20 @@ def test_evicted_beams_share_their_past_again():
     assert alone.rows_to_run(first, second, third) == 170 + (170 - 96) + (170 - 144)
     assert alone.pool.held <= held
     assert set(blocks_of(first)) & set(blocks_of(second)) & set(blocks_of(third)) == set(first.tables[0].blocks[:6])
+
+
+def test_a_long_offloaded_prefix_waits_while_there_is_no_room_for_its_window():
+    alone = Alone(8, tier_slots=2000)
+    alone.lane.windows, alone.lane.context_length = (64,), 20_000
+    sequence = alone.open(17_000, scope=b"", is_shared=True)
+    # Checking every row of so long a sequence would take seconds.
+    alone.memory.run = lambda *_: None
+    alone.lane.step_rows = 48
+    alone.rows_to_run(sequence)
+    sequence.append(7)
+    sequence.evict()
+    alone.push_out(8)
+    for _ in range(5):
+        alone.pool.allocate()
+    assert not compute(alone.memory, alone.job, [sequence])
+    assert alone.pool.restored < 8

@@ -53,6 +53,13 @@ def test_a_strategy_goes_on_after_the_engine_has_extended_its_branch(llama, orac
     assert result.token_ids[::-1] == oracle.logits(PROMPT + result.token_ids[:0:-1])[2:].argmax(-1).tolist()
 
 
+def test_extending_a_branch_drops_its_draft(llama):
+    options = {"max_new_tokens": 5, "sequence_bias": [[[7], 3.0]], "logprobs": 0}
+    plain = llama.generate(PROMPT, custom_generate="extend", **options)
+    for draft in ([7], plain.token_ids[::-1][:2]):
+        assert llama.generate(PROMPT, custom_generate=("extend", {"draft": draft}), **options).outputs == plain.outputs
+
+
 def test_diverse_beam_search_is_a_beam_search_for_each_group_in_turn(llama, oracle):
     """transformers no longer has it, so each group is generate()'s beam search, penalised by the groups before."""
     taken, expected = [[] for _ in range(8)], []
@@ -87,7 +94,7 @@ def test_a_plugin_that_fails_ends_its_own_request_alone(llama, oracle):
         {"stopping_criteria": ("raising", {"error": error}), "num_beams": 2} for error in ("zero", "exit", "none")
     ]
     faults += [{"logits_processor": "nan", **mode} for mode in ({}, {"do_sample": True}, {"num_beams": 2})]
-    kinds = ("token", "length", "released", "emit", "raise", "yield", "rows")
+    kinds = ("token", "length", "released", "emit", "raise", "yield", "rows", "device")
     faults += [{"custom_generate": ("faulty", {"fault": fault})} for fault in kinds]
     long = {"max_new_tokens": 20, "eos_token_id": []}
     faults += [{"logits_processor": ("late", {"error": error}), **long} for error in ("zero", "nan")]
