@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from benchmarks.comparison import Entry, compare
-from benchmarks.ratios import SLOWER, Ratio
+from benchmarks.ratios import FASTER, LEVEL, SLOWER, Ratio
 from benchmarks.report.markdown import figure, table
 from benchmarks.results import Results
 from benchmarks.rounds import progress
@@ -68,7 +68,7 @@ def confirm(workload: Workload, first: dict[str, Row], rounds: int) -> dict[str,
 
 
 def holds(by_precision: dict[str, Row]) -> bool:
-    return all(row["verdict"] not in (SLOWER, NOT_COMPARED) for row in by_precision.values())
+    return all(row["verdict"] in (FASTER, LEVEL) for row in by_precision.values())
 
 
 def summary(results: Results, workloads: list[Workload]) -> str:

@@ -47,8 +47,10 @@ class Checkpoint:
         # AutoConfig remaps some types, but reads only files, and only in plain UTF-8. So it gets a copy of
         # config.json, and of the variants for single versions of transformers that this may name.
         with TemporaryDirectory() as copies:
+            variants = self.read_json("config.json").get("configuration_files", [])
             for file in self.folder.glob("config.*json"):
-                Path(copies, file.name).write_text(json.dumps(self.read_json(file.name)))
+                if file.name in ("config.json", *variants):
+                    Path(copies, file.name).write_text(json.dumps(self.read_json(file.name)))
             try:
                 config = AutoConfig.from_pretrained(copies, trust_remote_code=False)
             except Exception as error:

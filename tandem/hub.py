@@ -1,5 +1,6 @@
 """Downloads a model's files from the hub, into the hub's own cache."""
 
+import logging
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,9 +10,12 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from tandem.errors import StartupError, first_line
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm"]
-# Unlike the others, these may lie in a subfolder: additional_chat_templates/.
-_TEMPLATES = "*.jinja"
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]
+# Subfolders hold other formats of the same model, and so does Mistral's consolidated file.
+_OTHER_FORMATS = ["*/*", "consolidated*"]
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 
 
 class _DownloadBar(tqdm):
@@ -30,7 +34,13 @@ class _DownloadBar(tqdm):
 
 def download_settings(model: str, revision: str | None) -> Path:
     """Fetches all but the weights. The folder is named after the commit."""
-    return _download(model, revision, _SMALL_FILES)
+    folder = _download(model, revision, _SMALL_FILES)
+    try:
+        _download(model, folder.name, [_NAMED_TEMPLATES], ignored=[])
+    except StartupError:
+        # A cache that lacks only these still serves offline.
+        logger.warning("The hub did not provide %s of %s, so chats use its main template", _NAMED_TEMPLATES, model)
+    return folder
 
 
 def download_weights(model: str, commit: str) -> None:
@@ -39,16 +49,10 @@ def download_weights(model: str, commit: str) -> None:
         _download(model, commit, [*_SMALL_FILES, "pytorch_model*.bin"])
 
 
-def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    # Subfolders hold other formats of the same model, and so does Mistral's consolidated file.
-    other_formats = [*(f"*/{pattern}" for pattern in patterns), "consolidated*"]
+def _download(model: str, revision: str | None, patterns: list[str], ignored: list[str] = _OTHER_FORMATS) -> Path:
     try:
         folder = snapshot_download(
-            model,
-            revision=revision,
-            allow_patterns=[*patterns, _TEMPLATES],
-            ignore_patterns=other_formats,
-            tqdm_class=_DownloadBar,
+            model, revision=revision, allow_patterns=patterns, ignore_patterns=ignored, tqdm_class=_DownloadBar
         )
     except hub_errors.GatedRepoError as error:
         raise StartupError(f"{model} is gated: accept its terms on the hub, and set HF_TOKEN") from error

@@ -1,6 +1,7 @@
 """Turns the files that users and operators give into text, however an editor saved them."""
 
 import json
+import logging
 import math
 from pathlib import Path
 
@@ -8,12 +9,14 @@ from charset_normalizer import from_bytes
 
 from tandem.errors import StartupError
 
+logger = logging.getLogger(__name__)
+
 _WESTERN = "cp1252"
 # How odd a text may look as Windows-1252. Keys, code and tables pass; another script does not.
 _MAX_CHAOS = 1.0
 
 
-def decode_text(data: bytes, *, or_western: bool = False) -> str:
+def decode_text(data: bytes, name: object = "The text", *, or_western: bool = False) -> str:
     """Takes UTF-8, UTF-16 or UTF-32; with `or_western`, Windows-1252 too. Lines end in \\n.
 
     Raises ValueError, with a message that follows the file's name.
@@ -27,6 +30,8 @@ def decode_text(data: bytes, *, or_western: bool = False) -> str:
         raise ValueError("is not UTF-8 or UTF-16")
     if "\0" in str(match):
         raise ValueError("is not text: it holds NUL characters")
+    if match.encoding == _WESTERN:
+        logger.warning("%s is not UTF-8, and is read as Windows-1252. If it is not that, save it as UTF-8", name)
     return with_plain_lines(str(match))
 
 
@@ -38,7 +43,7 @@ def with_plain_lines(text: str) -> str:
 def read_text(path: Path, flag: str, *, or_western: bool = False, advice: str = "save it as UTF-8") -> str:
     """Reads the file that an operator named with `flag`. `advice` is for one that is not text."""
     try:
-        return decode_text(Path(path).expanduser().read_bytes(), or_western=or_western)
+        return decode_text(Path(path).expanduser().read_bytes(), path, or_western=or_western)
     except OSError as error:
         raise StartupError(f"{flag}: cannot read {path}: {error.strerror}") from error
     except ValueError as error:

@@ -43,8 +43,9 @@ def model_defaults(settings: dict[str, Any], vocab_size: int, *, has_encoder: bo
     values: dict[str, Any] = {}
     try:
         for name, value in given.items():
+            # generate() goes by the truth of a flag, whatever its type.
             is_flag = isinstance(ENTRIES[name].default, bool)
-            set_json_keyword(values, name, bool(value) if is_flag and value in (0, 1) else value)
+            set_json_keyword(values, name, bool(value) if is_flag and value != "never" else value)
         if "top_k" in values:
             # Some checkpoints write -1 for "off", as other servers do.
             values["top_k"] = max(values["top_k"], 0)

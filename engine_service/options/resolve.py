@@ -48,7 +48,7 @@ def resolve_lengths(options: Options, requested: dict[str, Any], length: int, ro
 
 def _replaced_lengths(requested: dict[str, Any]) -> dict[str, Any]:
     """A request's length replaces the model's, in whichever of the two ways each gives it."""
-    replaced = {}
+    replaced: dict[str, Any] = {}
     for total, new in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
         if total in requested or new in requested:
             replaced |= {total: ENTRIES[total].default, new: None}

@@ -35,7 +35,7 @@ class Speech:
         self._controls = {*self.languages.values(), *self._tasks.values(), self.no_timestamps}
 
         try:
-            self._stated = _stated_defaults(settings)
+            self._stated = self._stated_defaults(settings)
             self._forced = self._forced_defaults(checkpoint, settings)
             self.defaults = self._with_defaults(Transcription())
             self.language_code(self.defaults)
@@ -89,6 +89,19 @@ class Speech:
             return _over(wanted, self._forced)
         return _over(wanted, Transcription(translate=False))
 
+    def _stated_defaults(self, settings: dict[str, Any]) -> Transcription:
+        stated = Transcription(return_timestamps=False)
+        for keyword in settings.keys() & TRANSCRIPTION.keys():
+            values = {"transcription": stated}
+            try:
+                set_keyword(values, keyword, settings[keyword])
+                self.language_code(values["transcription"])
+            except (FieldError, TypeError, ValueError) as error:
+                logger.warning("The model's generation_config.json sets %s, which is not served: %s", keyword, error)
+            else:
+                stated = values["transcription"]
+        return stated
+
     def _forced_defaults(self, checkpoint: Checkpoint, settings: dict[str, Any]) -> Transcription:
         """From forced_decoder_ids, the older way to give a language and a task: pairs of a position and a token."""
         pairs = settings.get("forced_decoder_ids", getattr(checkpoint.config, "forced_decoder_ids", None))
@@ -114,13 +127,6 @@ def _ids_from_tokenizer(tokenizer: Any, *, is_multilingual: bool) -> dict[str, A
         "lang_to_id": {token: ids[token] for token in languages if token in ids},
         "task_to_id": {task: ids[f"<|{task}|>"] for task in TASK_IDS if f"<|{task}|>" in ids},
     }
-
-
-def _stated_defaults(settings: dict[str, Any]) -> Transcription:
-    values = {"transcription": Transcription(return_timestamps=False)}
-    for keyword in settings.keys() & TRANSCRIPTION.keys():
-        set_keyword(values, keyword, settings[keyword])
-    return values["transcription"]
 
 
 def _over(upper: Transcription, lower: Transcription) -> Transcription:

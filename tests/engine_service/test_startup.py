@@ -92,10 +92,16 @@ def test_too_little_memory(tiny):
 
 def test_settings_that_this_machine_cannot_honour(tiny):
     assert "needs --cache offloaded" in refusal(tiny("llama"), offload_tokens=64)
-    if not torch.cuda.is_available():
-        assert "--device cuda needs a GPU" in refusal(tiny("llama"), device="cuda")
-    if "avx512-bf16" not in supported_instruction_sets():
-        assert "needs AVX-512 bfloat16 instructions" in refusal(tiny("llama"), precision="half")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_cuda_without_a_gpu(tiny):
+    assert "--device cuda needs a GPU" in refusal(tiny("llama"), device="cuda")
+
+
+@pytest.mark.skipif("avx512-bf16" in supported_instruction_sets(), reason="the processor has them")
+def test_half_without_bfloat16_instructions(tiny):
+    assert "needs AVX-512 bfloat16 instructions" in refusal(tiny("llama"), precision="half")
 
 
 def test_with_no_compiler_the_reference_runs(tiny, tmp_path):

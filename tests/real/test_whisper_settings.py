@@ -7,7 +7,9 @@ import pytest
 import transformers
 from huggingface_hub import snapshot_download
 
-from tandem.errors import StartupError
+from engine_service.options.defaults import generation_settings
+from engine_service.speech.controls import Speech
+from tandem.checkpoint import find_checkpoint
 from tandem.tensors import encode_tensor
 from tandem.v1.inputs_pb2 import MODALITY_AUDIO, ProcessorInputs
 from tests.support.engines import start_engine
@@ -97,10 +99,9 @@ def test_an_old_file_is_served_with_the_ids_of_the_tokenizer(original, features,
         assert_as_generate(engine, original, features)
 
 
-@pytest.mark.parametrize("settings", [{"language": "elvish"}, {"task": "sing"}])
-def test_a_default_that_means_nothing_is_refused(original, tmp_path, settings):
-    with (
-        pytest.raises(StartupError, match=f"generation_config.json .*{next(iter(settings))}"),
-        start_engine(fine_tune(original, tmp_path, settings)),
-    ):
-        pass
+@pytest.mark.parametrize("settings", [{"language": "elvish"}, {"task": "sing"}, {"return_timestamps": "word"}])
+def test_a_default_that_is_not_served_is_logged_and_left_out(original, tmp_path, settings, caplog):
+    checkpoint = find_checkpoint(str(fine_tune(original, tmp_path, settings)), weights=False)
+    speech = Speech(checkpoint, generation_settings(checkpoint), checkpoint.load_tokenizer(), window_frames=3000)
+    assert f"sets {next(iter(settings))}, which is not served" in caplog.text
+    assert speech.defaults == (None, False, False)

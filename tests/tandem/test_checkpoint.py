@@ -109,6 +109,14 @@ def test_one_format_is_fetched_and_only_a_real_download_shows_progress(tmp_path)
         assert files_in(download(variables, "old").stdout.strip()) == wanted | shards
         assert "--revision: someone/model has no branch, tag or commit 'new'" in download(variables, "new").stderr
     assert download(variables | {"HF_HUB_OFFLINE": "1"}).stdout == first.stdout
+    # The first release did not fetch named templates, and a cache that it filled must still start offline.
+    shutil.rmtree(Path(first.stdout.strip(), "additional_chat_templates"))
+    assert download(variables | {"HF_HUB_OFFLINE": "1"}).stdout == first.stdout
+
+
+def test_a_stray_file_beside_the_configuration_is_not_read(tmp_path):
+    folder_with(tmp_path, "config.backup.json")
+    assert find_checkpoint(str(tmp_path), weights=False).config.model_type == "llama"
 
 
 def test_both_services_read_the_pinned_revision_and_its_templates(tiny, tmp_path):

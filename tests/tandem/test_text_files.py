@@ -27,9 +27,10 @@ def test_a_nul_is_named():
         decode_text(b"first-key\0\n")
 
 
-def test_windows_1252_is_read_only_where_it_is_asked_for():
+def test_windows_1252_is_read_only_where_it_is_asked_for(caplog):
     data = "It’s a “café”".encode("cp1252")
     assert decode_text(data, or_western=True) == "It’s a “café”"
+    assert "is read as Windows-1252" in caplog.text
     with pytest.raises(ValueError, match="is not UTF-8"):
         decode_text(data)
 

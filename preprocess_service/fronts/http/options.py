@@ -28,6 +28,8 @@ def read_config(body: Fields, config: GenerationConfig) -> None:
         assign(config, name, body.left.pop(name), name)
         set_by[name] = name
     values |= codec.read_config(config)
+    if config.HasField("constraint") and values["constraint"] is None:
+        raise FieldError("constraint", f"is empty; give one of {', '.join(CONSTRAINTS)}")
     for name in [name for name in body.left if name in KEYWORDS or name in OPENAI_NAMES]:
         keyword, value = OPENAI_NAMES.get(name, name), body.left.pop(name)
         option = "constraint" if name in CONSTRAINTS else keyword
@@ -37,7 +39,7 @@ def read_config(body: Fields, config: GenerationConfig) -> None:
             set_json_keyword(values, keyword, _as_keyword_takes(name, value))
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             raise FieldError(name, str(error).removeprefix(f"{keyword} ")) from None
-    config.MergeFrom(codec.write_config(values))
+    config.CopyFrom(codec.write_config(values))
 
 
 def read_options(body: Fields, request: GenerateRequest) -> None:

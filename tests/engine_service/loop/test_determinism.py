@@ -28,7 +28,7 @@ CASES = [
     (draw_prompt(_RNG, 331, _RNG.randint(40, 70)), {"max_new_tokens": 40, "eos_token_id": [], "logprobs": 2, **mode})
     for mode in MODES
 ]
-# Run at once, the cases want over 1,600 tokens of cache, or 1,200 where there are windows.
+# Run at once, the cases want over 1,600 tokens of cache in a model with no windows.
 QUARTER = 400
 
 
@@ -73,7 +73,7 @@ def test_lossy_settings_are_close_and_deterministic_too(model, alone, settings):
     with start_engine(model, assistant_model=model, cache_tokens=QUARTER, step_tokens=29, **settings) as engine:
         assert engine.info().deterministic
         apart = [engine.generate(prompt, **options) for prompt, options in CASES]
-        assert answers(engine.all(CASES)) == answers(apart)
+        assert answers(engine.all(CASES * 2)) == answers(apart) * 2
         assert engine.info().load.preemptions > 0
     # Both are logprobs of the best first token, which a swap of two close tokens hardly changes.
     first_steps = zip(apart, (outputs for outputs, _ in alone), strict=True)

@@ -19,9 +19,7 @@ def test_values_are_read_in_the_forms_that_checkpoints_have():
     assert found == Options(do_sample=True, top_k=0, eos_token_id=(2,), stop_strings=("a",), sequence_bias=(((3,), 1),))
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [("do_sample", "false"), ("early_stopping", "always"), ("num_beams", 1.5), ("top_p", 2)]
-)
+@pytest.mark.parametrize(("name", "value"), [("temperature", "warm"), ("num_beams", 1.5), ("top_p", 2)])
 def test_a_value_that_means_nothing_is_refused_by_name(name, value):
     with pytest.raises(StartupError, match=name):
         defaults(**{name: value})

@@ -23,7 +23,7 @@ def read_prompts(path: str | os.PathLike[str], encoding: str | None = None) -> l
     file = Path(path)
     try:
         # DOS ends a file with Ctrl-Z.
-        text = _decode(file.read_bytes(), encoding).rstrip("\x1a")
+        text = _decode(file, encoding).rstrip("\x1a")
         suffix = file.suffix.lower()
         if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
             found = _from_json(text)
@@ -39,13 +39,14 @@ def read_prompts(path: str | os.PathLike[str], encoding: str | None = None) -> l
     return prompts
 
 
-def _decode(data: bytes, encoding: str | None) -> str:
+def _decode(file: Path, encoding: str | None) -> str:
+    data = file.read_bytes()
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1\x15", b"%PDF-", b"{\\rtf")):
         raise ValueError("is a spreadsheet, document or archive; export it as CSV, JSON Lines or plain text")
     if encoding:
         return with_plain_lines(data.decode(encoding))
     try:
-        return decode_text(data, or_western=True)
+        return decode_text(data, file, or_western=True)
     except ValueError as error:
         raise ValueError(f"{error}; save it as UTF-8, or give --encoding") from None
 

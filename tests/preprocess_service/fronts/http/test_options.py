@@ -24,6 +24,11 @@ def config_of(body):
         ({"choices": "a"}, {"constraint": {"choices": {"values": ["a"]}}}),
         ({"json_schema": {"type": "null"}}, {"constraint": {"json_schema": '{"type": "null"}'}}),
         ({"constraint": {"regex": "a"}}, {"constraint": {"regex": "a"}}),
+        ({"constraint": {"choices": {"values": ["a"]}}}, {"constraint": {"choices": {"values": ["a"]}}}),
+        (
+            {"task": "transcribe", "transcription": {"translate": True}},
+            {"transcription": {}},
+        ),
         (
             {"logits_processors": ["a", {"name": "b", "arguments": {"c": 1}}]},
             {"logits_processors": [{"name": "a"}, {"name": "b", "arguments": '{"c": 1}'}]},
@@ -50,6 +55,7 @@ def test_forms(body, config):
         {"early_stopping": []},
         {"custom_generate": {"arguments": {}}},
         {"constraint": {"regex": "a"}, "grammar": "b"},
+        {"constraint": {}},
         {"regex": "a", "choices": ["b"]},
         {"ignore_eos": True, "eos_token_id": 1},
     ],
