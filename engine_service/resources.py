@@ -23,6 +23,7 @@ from engine_service.runtime.parallel import Followers
 from engine_service.speech.controls import Speech
 from engine_service.weights.formats import open_weights
 from engine_service.weights.reader import Shard, Weights
+from engine_service.weights.source import WeightSource
 from tandem.checkpoint import Checkpoint, find_checkpoint
 from tandem.errors import StartupError, first_line
 from tandem.settings.engine import CacheKind, EngineSettings, Precision
@@ -75,16 +76,19 @@ def _load_resources(model_name: str, settings: EngineSettings) -> Resources:
     load_plugins(plugins, settings.plugin or [], trust_remote_code=settings.trust_remote_code)
     checkpoint = find_checkpoint(model_name, weights=True, revision=settings.revision)
     draft_checkpoint = find_checkpoint(settings.assistant_model, weights=True) if settings.assistant_model else None
-    kernels, precision = choose_kernels(settings, getattr(checkpoint.config, "dtype", None))
+    source, stored = open_weights(checkpoint), getattr(checkpoint.config, "dtype", None)
+    kernels, precision = choose_kernels(settings, stored, quantized=source.is_quantized)
     tokenizer = checkpoint.load_tokenizer()
     vocabulary = load_vocabulary(checkpoint, tokenizer)
     if draft_checkpoint is not None:
         _check_draft(checkpoint, vocabulary, draft_checkpoint)
 
     followers = Followers(checkpoint, settings, kernels.device) if settings.tensor_parallel > 1 else None
-    loaded = _load(checkpoint, kernels, precision, Shard(0, settings.tensor_parallel))
+    loaded = _load(checkpoint, source, kernels, precision, Shard(0, settings.tensor_parallel))
     # A draft model is small, and stays whole on the first rank.
-    drafting = _load(draft_checkpoint, kernels, precision, Shard()) if draft_checkpoint else None
+    drafting = None
+    if draft_checkpoint is not None:
+        drafting = _load(draft_checkpoint, open_weights(draft_checkpoint), kernels, precision, Shard())
     layouts = [kv_layout(each.model, kernels, settings) for each in (loaded, drafting) if each]
     tokens = fit_cache(settings, layouts, checkpoint.context_length, kernels.device)
     size = sum(layout.bytes_for(tokens) for layout in layouts)
@@ -134,13 +138,14 @@ class _Loaded(NamedTuple):
     digest: str
 
 
-def _load(checkpoint: Checkpoint, kernels: Kernels, precision: Precision, shard: Shard) -> _Loaded:
-    source = open_weights(checkpoint)
+def _load(
+    checkpoint: Checkpoint, source: WeightSource, kernels: Kernels, precision: Precision, shard: Shard
+) -> _Loaded:
     size = source.stored_bytes
     logger.info("Loading %s (%.2f GB)", checkpoint.name, size / 1e9)
     stored_width = (getattr(checkpoint.config, "dtype", None) or torch.float32).itemsize
     width = {Precision.HALF: 2, Precision.INT8: 1}.get(precision, stored_width)
-    needed = size * width // stored_width // shard.ranks
+    needed = (size if source.is_quantized else size * width // stored_width) // shard.ranks
     require_memory(needed, free_bytes(kernels.device), "the weights need", "try a smaller model or --precision int8")
     model = load_model(Weights(checkpoint, source, kernels, shard))
     return _Loaded(checkpoint, model, size, source.digest())

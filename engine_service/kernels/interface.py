@@ -6,15 +6,17 @@ not operators of their own, so that each backend can fuse them.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows, RowBuffers
+from engine_service.kernels.quantized import Matrix, dense, stack, stored_alike
 
 # A forward pass: hidden rows in, hidden rows out.
 Layers = Callable[["Kernels", Tensor, PagedRows], Tensor]
@@ -52,12 +54,15 @@ class Linear:
     activation: Activation
     # The weight is a gate stacked on a value, and the result is activation(gate) * value.
     gated: bool
-    # The backend's own name for the layout of `weight`.
-    layout: int = 0
+    # The backend's own description of how `weight` is laid out.
+    layout: Any = None
     # Of quantized weights, where the backend keeps them apart.
     scales: Tensor | None = None
     # Set if the tensor-parallel ranks each hold some of the inputs, so that their results must be summed.
     rank: int | None = None
+    # In place of `weight`, where a file stores stacked projections in different forms. Their results lie side by
+    # side or, if gated, are multiplied.
+    parts: tuple["Linear", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -108,15 +113,35 @@ class Kernels(ABC):
     compiles_to: str = "eager"
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+        self, weight: Matrix, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Linear:
-        """`weight` is [outputs, inputs], in the type that it is stored in."""
+        """`weight` is [outputs, inputs], in the type or the form that it is stored in."""
         outputs, inputs = weight.shape
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        weight = weight.to(self.device, self.dtype, copy=True).contiguous()
+        weight = dense(weight).to(self.device, self.dtype, copy=True).contiguous()
         return Linear(weight, bias, inputs, outputs // 2 if gated else outputs, activation, gated)
 
-    def pack_embedding(self, weight: Tensor) -> Linear:
+    def pack_stacked(
+        self, weights: Sequence[Matrix], bias: Tensor | None, activation: Activation, gated: bool
+    ) -> Linear:
+        """Several projections of one input, as one."""
+        runs = [[weights[0]]]
+        for weight in weights[1:]:
+            if stored_alike(runs[-1][0], weight):
+                runs[-1].append(weight)
+            else:
+                runs.append([weight])
+        if len(runs) == 1:
+            return self.pack(stack(weights), bias, activation, gated)
+        matrices = [stack(run) for run in runs]
+        sizes = [len(matrix) for matrix in matrices]
+        biases = [None] * len(runs) if bias is None else bias.split(sizes)
+        activations = [activation, Activation.NONE] if gated else [activation] * len(runs)
+        parts = tuple(map(self.pack, matrices, biases, activations))
+        outputs = sizes[0] if gated else sum(sizes)
+        return Linear(torch.empty(0), None, parts[0].in_features, outputs, activation, gated, parts=parts)
+
+    def pack_embedding(self, weight: Matrix) -> Linear:
         """A table that `embed` reads, and that `linear` can use as a tied output projection."""
         return self.pack(weight)
 
@@ -125,12 +150,19 @@ class Kernels(ABC):
 
     def linear(self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         """residual + activation(norm(x) @ weight.T + bias). It may overwrite `residual`."""
+        if layer.parts:
+            assert residual is None
+            return self.join_parts(x, layer, norm)
         result = self.product(x, layer, norm, None if layer.rank else residual)
         return result if layer.rank is None else self.sum_ranks(result)
 
     @abstractmethod
     def product(self, x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None) -> Tensor:
         """This rank's part of `linear`."""
+
+    def join_parts(self, x: Tensor, layer: Linear, norm: Norm | None) -> Tensor:
+        results = [self.product(x, part, norm, None) for part in layer.parts]
+        return results[0] * results[1] if layer.gated else torch.cat(results, dim=1)
 
     def logits(self, x: Tensor, head: Linear, norm: Norm | None = None) -> Tensor:
         """As `linear`, but always float32."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from engine_service.kernels.interface import Attention, Kernels, Step
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows, RowBuffers
+from engine_service.kernels.quantized import dense
 from engine_service.models.adapters import KernelExperts, OpaqueCall, use_kernels
 from engine_service.models.base import Model, Stack
 from engine_service.weights.reader import Weights
@@ -189,7 +190,7 @@ def _read(weights: Weights) -> Any:
         None,
         config=copy.deepcopy(config),
         # They are mapped from their files, not copied.
-        state_dict={name: weights.source.read(name) for name in weights.source.places},
+        state_dict={name: dense(weights.source.read(name)) for name in weights.source.places},
         dtype="auto",
         attn_implementation="eager",
         experts_implementation="eager",

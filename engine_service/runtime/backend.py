@@ -18,13 +18,15 @@ from tandem.settings.engine import Device, EngineSettings, Precision
 logger = logging.getLogger(__name__)
 
 
-def choose_kernels(settings: EngineSettings, stored: torch.dtype | None, rank: int = 0) -> tuple[Kernels, Precision]:
+def choose_kernels(
+    settings: EngineSettings, stored: torch.dtype | None, rank: int = 0, *, quantized: bool = False
+) -> tuple[Kernels, Precision]:
     on_gpu = settings.device is not Device.CPU and torch.cuda.is_available()
     if settings.device is Device.CUDA and not on_gpu:
         raise StartupError(f"--device cuda needs a GPU, and torch {torch.__version__} finds none")
     precision = settings.precision
     if precision is Precision.AUTO:
-        precision = Precision.HALF if on_gpu else Precision.EXACT
+        precision = Precision.HALF if on_gpu else Precision.INT8 if quantized else Precision.EXACT
     # torch is left with small rows of scores. Its threads would spin against the kernels', and split its sums.
     torch.set_num_threads(1)
     if on_gpu:

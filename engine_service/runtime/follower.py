@@ -66,8 +66,9 @@ def follow(checkpoint: Checkpoint, settings: EngineSettings, group: Group, rank:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        kernels, _ = choose_kernels(settings, getattr(checkpoint.config, "dtype", None), rank)
-        model = load_model(Weights(checkpoint, open_weights(checkpoint), kernels, Shard(rank, group.ranks)))
+        source, stored = open_weights(checkpoint), getattr(checkpoint.config, "dtype", None)
+        kernels, _ = choose_kernels(settings, stored, rank, quantized=source.is_quantized)
+        model = load_model(Weights(checkpoint, source, kernels, Shard(rank, group.ranks)))
         layout, stack = kv_layout(model, kernels, settings), model.decoder
         sizes: Sizes = leader.recv()
         storage = make_storage(settings, layout, sizes.cache_tokens, kernels.device)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from engine_service.kernels.interface import Activation, Kernels, Linear, Norm
+from engine_service.kernels.quantized import Matrix, Quantized, dense
 from engine_service.weights.source import WeightSource
 from tandem.checkpoint import Checkpoint
 from tandem.errors import StartupError
@@ -56,13 +57,17 @@ class Weights:
     def refusal(self, reason: str) -> StartupError:
         return StartupError(f"{self.checkpoint.name} cannot be served: {reason}")
 
-    def tensor(self, name: str) -> Tensor:
+    def matrix(self, name: str) -> Matrix:
+        """As it is stored, which may be quantized."""
         if name not in self:
             raise self.refusal(f"its weights lack {self.prefix}{name}")
-        tensor = self.source.read(self.prefix + name)
-        if tensor.dtype not in _FLOAT_TYPES:
-            raise self.refusal(f"{name} is stored as {tensor.dtype}, not as floats")
-        return tensor
+        stored = self.source.read(self.prefix + name)
+        if isinstance(stored, Tensor) and stored.dtype not in _FLOAT_TYPES:
+            raise self.refusal(f"{name} is stored as {stored.dtype}, not as floats")
+        return stored
+
+    def tensor(self, name: str) -> Tensor:
+        return dense(self.matrix(name))
 
     def floats(self, name: str) -> Tensor:
         return self.tensor(name).to(self.kernels.device, torch.float32, copy=True)
@@ -86,34 +91,43 @@ class Weights:
         """Projections of one input become one product. The ranks share out the `split` units of each one's outputs."""
         parts, biases = [], []
         for name in names:
-            weight = self.tensor(f"{name}.weight").T if transposed else self.tensor(f"{name}.weight")
+            weight = self.matrix(f"{name}.weight")
+            # A quantized matrix always has its blocks along the inputs.
+            weight = weight.T if transposed and isinstance(weight, Tensor) else weight
             own = self.shard.part(len(weight), split)
             parts.append(weight[own])
             biases.append(self._bias(name, len(weight))[own])
-        weight, bias = torch.cat(parts) if len(parts) > 1 else parts[0], torch.cat(biases)
-        return self.kernels.pack(weight, bias if bias.any() else None, activation, gated)
+        if len({part.shape[1] for part in parts}) > 1:
+            raise self.refusal(f"{', '.join(self.prefix + name for name in names)} differ in their inputs")
+        bias = torch.cat(biases)
+        return self.kernels.pack_stacked(parts, bias if bias.any() else None, activation, gated)
 
     def joining_linear(self, name: str, *, split: int) -> Linear:
         """A projection of what a `linear` with this `split` gives. The ranks' results are summed."""
         if self.shard.ranks == 1:
             return self.linear(name)
-        weight = self.tensor(f"{name}.weight")
+        weight = self.matrix(f"{name}.weight")
         own, bias = self.shard.part(weight.shape[1], split), self._bias(name, len(weight))
         adds_bias = self.shard.rank == 0 and bias.any()
-        return dataclasses.replace(self.kernels.pack(weight[:, own], bias if adds_bias else None), rank=self.shard.rank)
+        weight = weight.with_inputs(own) if isinstance(weight, Quantized) else weight[:, own]
+        return dataclasses.replace(self.kernels.pack(weight, bias if adds_bias else None), rank=self.shard.rank)
 
     def embedding_and_head(
-        self, table: Tensor, *, tied: bool, bias: Tensor | None = None, name: str = "lm_head"
+        self, table: Matrix, *, tied: bool, bias: Tensor | None = None, name: str = "lm_head"
     ) -> tuple[Linear, Linear]:
         """As in transformers, a head of its own wins over a configuration that calls it tied."""
-        head = self.tensor(f"{name}.weight") if not tied or f"{name}.weight" in self else table
-        if len(table) != self.checkpoint.text_config.vocab_size or head.shape != table.shape:
+        head = self.matrix(f"{name}.weight") if not tied or f"{name}.weight" in self else table
+        if len(table) != self.checkpoint.text_config.vocab_size or tuple(head.shape) != tuple(table.shape):
             raise self.refusal("the shapes of its embeddings and its head do not match its config.json")
         if self.shard.rank:
             # Only the first rank embeds tokens and computes logits.
             table, head = table[:1], head[:1]
         embedding = self.kernels.pack_embedding(table)
-        if bias is None and self.kernels.packs_as_embedding and (head is table or torch.equal(head, table)):
+        if isinstance(head, Tensor) and isinstance(table, Tensor):
+            can_share = self.kernels.packs_as_embedding and (head is table or torch.equal(head, table))
+        else:
+            can_share = head is table
+        if can_share and bias is None:
             return embedding, embedding
         return embedding, self.kernels.pack(head, bias)
 

@@ -9,6 +9,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from engine_service.kernels.quantized import Matrix
 from tandem.errors import StartupError
 
 # What torch.compile adds to the names of a model that is saved while compiled.
@@ -20,6 +21,8 @@ class WeightSource(ABC):
 
     # The name of a model's only file. Several are listed in an index of this name plus `.index.json`.
     filename: ClassVar[str]
+    # Whether its weights have been rounded already, which makes lossy arithmetic the default.
+    is_quantized = False
 
     def __init__(self, files: list[Path]) -> None:
         self.stored_bytes = sum(file.stat().st_size for file in files)
@@ -27,7 +30,7 @@ class WeightSource(ABC):
         self.places = {name.replace(_COMPILED, ""): (file, name) for file in files for name in self._names_in(file)}
         self._name_of_hash: dict[str, str] = {}
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str) -> Matrix:
         file, stored_name = self.places[name]
         tensor = self._read(file, stored_name).detach().contiguous()
         self._name_of_hash.setdefault(xxhash.xxh3_128_hexdigest(tensor.flatten().view(torch.uint8).numpy().data), name)

@@ -12,6 +12,7 @@ from engine_service.kernels.host_memory import HugePageArena
 from engine_service.kernels.interface import Activation, Attention, Kernels, Layers, Linear, Norm, Step, check_width
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows, RowBuffers
+from engine_service.kernels.quantized import Matrix, dense
 
 
 class CpuKernels(Kernels):
@@ -33,15 +34,17 @@ class CpuKernels(Kernels):
         self._trace: list[Call] | None = None
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+        self, weight: Matrix, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Linear:
+        weight = dense(weight)
         layout = panels.as_stored(weight.dtype) if self._layout is None else self._layout
         outputs, inputs = weight.shape
         packed = panels.pack_panels(weight, layout, self._lanes, gated, self._arena, self.stripes_apart)
         bias = None if bias is None else panels.split_columns(bias.float(), self._lanes, gated).flatten().clone()
         return Linear(packed, bias, inputs, outputs // 2 if gated else outputs, activation, gated, layout)
 
-    def pack_embedding(self, weight: Tensor) -> Linear:
+    def pack_embedding(self, weight: Matrix) -> Linear:
+        weight = dense(weight)
         layout = panels.as_stored(weight.dtype)
         packed = panels.pack_panels(weight, layout, self._lanes, False, self._arena, self.stripes_apart)
         return Linear(packed, None, weight.shape[1], weight.shape[0], Activation.NONE, False, layout)

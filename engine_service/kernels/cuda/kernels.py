@@ -12,6 +12,7 @@ from engine_service.kernels.cuda.graphs import GraphedStep
 from engine_service.kernels.interface import Activation, Attention, Kernels, Layers, Linear, Norm, Step
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows, RowBuffers
+from engine_service.kernels.quantized import Matrix
 
 
 class CudaKernels(Kernels):
@@ -27,7 +28,7 @@ class CudaKernels(Kernels):
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
+        self, weight: Matrix, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Linear:
         layer = super().pack(weight, bias, activation, gated)
         if not self._int8:
@@ -35,7 +36,7 @@ class CudaKernels(Kernels):
         steps, scales = products.quantize(layer.weight, self.dtype)
         return dataclasses.replace(layer, weight=steps, scales=scales)
 
-    def pack_embedding(self, weight: Tensor) -> Linear:
+    def pack_embedding(self, weight: Matrix) -> Linear:
         return super().pack(weight)
 
     def product(self, x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None) -> Tensor:

@@ -54,7 +54,7 @@ def load(weights: Weights) -> Model:
     if not getattr(config, "share_encoder_decoder_embeddings", True):
         raise weights.refusal("its encoder and decoder have separate vocabularies")
     names = ("shared.weight", "decoder.embed_tokens.weight", "encoder.embed_tokens.weight")
-    table = body.tensor(next((name for name in names if name in body), names[0]))
+    table = body.matrix(next((name for name in names if name in body), names[0]))
     bias = weights.tensor("final_logits_bias").flatten() if "final_logits_bias" in weights else torch.zeros(1)
     embedding, head = weights.embedding_and_head(
         table, tied=config.tie_word_embeddings, bias=bias if bias.any() else None

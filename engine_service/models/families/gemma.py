@@ -65,7 +65,7 @@ def load(weights: Weights) -> Model:
         Block(config, body.under(f"layers.{index}"), rotations[kind], windows[kind])
         for index, kind in enumerate(config.layer_types)
     ]
-    embedding, head = weights.embedding_and_head(body.tensor("embed_tokens.weight"), tied=config.tie_word_embeddings)
+    embedding, head = weights.embedding_and_head(body.matrix("embed_tokens.weight"), tied=config.tie_word_embeddings)
     last_norm, cap = _norm(config, body, "norm"), config.final_logit_softcapping
     if cap:
         # The logits are cap * tanh(x / cap).

@@ -38,7 +38,7 @@ class Block:
 @family("gpt2")
 def load(weights: Weights) -> Model:
     config, body = weights.checkpoint.config, weights.body("transformer")
-    embedding, head = weights.embedding_and_head(body.tensor("wte.weight"), tied=config.tie_word_embeddings)
+    embedding, head = weights.embedding_and_head(body.matrix("wte.weight"), tied=config.tie_word_embeddings)
     decoder = Decoder(
         kernels=weights.kernels,
         width=config.n_embd,

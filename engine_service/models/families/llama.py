@@ -61,7 +61,7 @@ def load_decoder(weights: Weights, body: Weights) -> Decoder:
         for index in range(config.num_hidden_layers)
     ]
     tied = weights.checkpoint.config.tie_word_embeddings
-    embedding, head = weights.embedding_and_head(body.tensor("embed_tokens.weight"), tied=tied)
+    embedding, head = weights.embedding_and_head(body.matrix("embed_tokens.weight"), tied=tied)
     return Decoder(
         kernels=weights.kernels,
         width=config.hidden_size,

@@ -47,7 +47,7 @@ class FeedForwardLayer:
 @family("t5")
 def load(weights: Weights) -> Model:
     config = weights.checkpoint.config
-    embedding, head = weights.embedding_and_head(weights.tensor("shared.weight"), tied=True)
+    embedding, head = weights.embedding_and_head(weights.matrix("shared.weight"), tied=True)
     caches = [LayerCache(config.num_heads, config.d_kv) for _ in range(config.num_decoder_layers)]
     encoder = Encoder(
         kernels=weights.kernels,

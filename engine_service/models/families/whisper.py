@@ -39,7 +39,7 @@ class Convolutions:
 @family("whisper")
 def load(weights: Weights) -> Model:
     config, body = weights.checkpoint.config, weights.body("model")
-    table = body.tensor("decoder.embed_tokens.weight")
+    table = body.matrix("decoder.embed_tokens.weight")
     embedding, head = weights.embedding_and_head(table, tied=config.tie_word_embeddings, name="proj_out")
     projections = bart.key_value_projections(body)
 
