@@ -1,6 +1,7 @@
 """Picks the format that a checkpoint's weights are in."""
 
 from engine_service.weights.safetensors_files import SafetensorsFiles
+from engine_service.weights.schemes.opening import with_scheme
 from engine_service.weights.source import WeightSource
 from engine_service.weights.torch_files import TorchFiles
 from tandem.checkpoint import Checkpoint
@@ -11,8 +12,10 @@ _FORMATS: list[type[WeightSource]] = [SafetensorsFiles, TorchFiles]
 
 
 def open_weights(checkpoint: Checkpoint) -> WeightSource:
-    if getattr(checkpoint.config, "quantization_config", None):
-        raise StartupError(f"{checkpoint.name} cannot be served: it is stored quantized; serve the original weights")
+    return with_scheme(checkpoint, _open_files(checkpoint))
+
+
+def _open_files(checkpoint: Checkpoint) -> WeightSource:
     for kind in _FORMATS:
         if (checkpoint.folder / kind.filename).is_file():
             return kind([checkpoint.folder / kind.filename])
