@@ -8,6 +8,10 @@ import tempfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from huggingface_hub import snapshot_download
 
 from benchmarks.rounds import progress
 from benchmarks.systems.peer import Launch
@@ -17,32 +21,41 @@ HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tande
 PYTHON = str(HOME / "env" / "bin" / "python")
 # Its source package holds the whole of llama.cpp, and ctypes bindings that match it.
 LLAMA_CPP_PYTHON = "0.3.38"
+_LLAMA_CPP = HOME / "llama.cpp"
+_BINDINGS = _LLAMA_CPP / f"llama_cpp_python-{LLAMA_CPP_PYTHON}"
+_CHECKPOINT_FILES = ["*config.json", "*.safetensors*", "*token*", "*.jinja", "merges.txt", "vocab.json"]
 
 
 class MissingError(Exception):
     pass
 
 
+def gguf_file(model: str, kind: str) -> str:
+    """The file that llama.cpp's own converter and quantizer make of a hub model. `kind` is F16, Q4_K_M, IQ4_XS..."""
+    kind = kind.upper()
+    target = HOME / "models" / f"{model.rpartition('/')[2]}-{kind}.gguf"
+    if kind == "F16":
+        _once(target.name, _convert_to_gguf, model, target)
+    else:
+        _once(target.name, _quantize, gguf_file(model, "F16"), target, kind)
+    return str(target)
+
+
 def llama_cpp(model: str, weights: str) -> Launch:
-    folder = HOME / "llama.cpp"
-    source, build = folder / f"llama_cpp_python-{LLAMA_CPP_PYTHON}", folder / "build"
-    _install("llama.cpp", "diskcache", "jinja2", "numpy", "typing-extensions")
-    _once(f"source of llama.cpp {LLAMA_CPP_PYTHON}", _fetch_llama_cpp, folder)
-    _once(f"build of llama.cpp {LLAMA_CPP_PYTHON}", _build_llama_cpp, source / "vendor" / "llama.cpp", build)
-    environment = {"PYTHONPATH": str(source), "LLAMA_CPP_LIB_PATH": str(build / "bin")}
-    return Launch(PYTHON, "run_llama_cpp", _gguf(model, weights), weights, environment)
+    return Launch(PYTHON, "run_llama_cpp", gguf_file(model, weights), weights, _llama_cpp_environment())
 
 
 def openvino(model: str, weights: str) -> Launch:
     _install("OpenVINO", "openvino-genai==2026.4.1.0")
-    return Launch(PYTHON, "run_openvino", _gguf(model, weights), weights)
+    return Launch(PYTHON, "run_openvino", gguf_file(model, weights), weights)
 
 
 def ctranslate2(model: str, weights: str) -> Launch:
     _install("CTranslate2", "ctranslate2==4.9.4", "faster-whisper==1.2.1")
     # One conversion serves both precisions: CTranslate2 quantizes as it loads.
-    folder = _convert("to_ctranslate2", model, "ct2")
-    return Launch(PYTHON, "run_faster_whisper" if "whisper" in model else "run_ctranslate2", folder, weights)
+    folder = HOME / "models" / f"{model.rpartition('/')[2]}.ct2"
+    _once(folder.name, _convert_to_ctranslate2, model, folder)
+    return Launch(PYTHON, "run_faster_whisper" if "whisper" in model else "run_ctranslate2", str(folder), weights)
 
 
 def transformers(model: str, weights: str) -> Launch:
@@ -72,21 +85,44 @@ def _export(commit: str, folder: Path) -> None:
             archive.extractall(folder, filter="data")
 
 
-def _gguf(model: str, weights: str) -> str:
-    return _convert("to_gguf", model, f"{weights}.gguf", weights)
+def _convert_to_gguf(model: str, target: Path) -> None:
+    _prepare_conversion(target)
+    checkpoint = snapshot_download(model, allow_patterns=_CHECKPOINT_FILES, ignore_patterns=["*/*"])
+    # The converter would name the model after its folder, which is a commit's hash.
+    flags = ["--outtype", "f16", "--outfile", target, "--model-name", model.rpartition("/")[2]]
+    _run(PYTHON, _llama_cpp_source() / "convert_hf_to_gguf.py", checkpoint, *flags)
 
 
-def _convert(module: str, model: str, suffix: str, *arguments: str) -> str:
+def _quantize(source: str, target: Path, kind: str) -> None:
+    _run(PYTHON, "-m", "benchmarks.peers.quantize", source, target, kind, environment=_llama_cpp_environment())
+
+
+def _convert_to_ctranslate2(model: str, target: Path) -> None:
+    _prepare_conversion(target)
+    _run(PYTHON, "-m", "benchmarks.peers.to_ctranslate2", model, target)
+
+
+def _prepare_conversion(target: Path) -> None:
     _install("converters", "gguf", "sentencepiece", "torch==2.13.0", "transformers>=5.17,<6")
-    target = HOME / "models" / f"{model.rpartition('/')[2]}.{suffix}"
     target.parent.mkdir(exist_ok=True)
-    _once(target.name, _run, PYTHON, "-m", f"benchmarks.peers.{module}", model, target, *arguments)
-    return str(target)
 
 
 def _install(name: str, *requirements: str) -> None:
     _once("environment", _run, sys.executable, "-m", "venv", HOME / "env")
     _once(f"packages for {name}", _run, PYTHON, "-m", "pip", "install", *requirements)
+
+
+def _llama_cpp_environment() -> dict[str, str]:
+    """Builds the library, and gives the variables with which `PYTHON` imports its bindings."""
+    build = _LLAMA_CPP / "build"
+    _once(f"build of llama.cpp {LLAMA_CPP_PYTHON}", _build_llama_cpp, _llama_cpp_source(), build)
+    return {"PYTHONPATH": str(_BINDINGS), "LLAMA_CPP_LIB_PATH": str(build / "bin")}
+
+
+def _llama_cpp_source() -> Path:
+    _install("llama.cpp", "diskcache", "jinja2", "numpy", "typing-extensions")
+    _once(f"source of llama.cpp {LLAMA_CPP_PYTHON}", _fetch_llama_cpp, _LLAMA_CPP)
+    return _BINDINGS / "vendor" / "llama.cpp"
 
 
 def _fetch_llama_cpp(folder: Path) -> None:
@@ -114,17 +150,21 @@ def _attempt(step: str, action: Callable[..., None], *arguments: str | Path) -> 
     stamp = HOME / "done" / step
     if stamp.exists():
         return None
-    progress(f"Setting up in {HOME}: {step}")
     try:
         stamp.parent.mkdir(parents=True, exist_ok=True)
-        action(*arguments)
+        # Tests in other processes may want the same step.
+        with FileLock(HOME / "locks" / step):
+            if not stamp.exists():
+                progress(f"Setting up in {HOME}: {step}")
+                action(*arguments)
+                stamp.touch()
     except OSError as error:
         return f"{step}: {error}"
     except subprocess.CalledProcessError as error:
         return f"{step}: {error.output[-1000:]}"
-    stamp.touch()
     return None
 
 
-def _run(*command: str | Path) -> None:
-    subprocess.run(command, cwd=REPOSITORY, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True)
+def _run(*command: str | Path, environment: dict[str, str] | None = None) -> None:
+    output: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    subprocess.run(command, cwd=REPOSITORY, env=os.environ | (environment or {}), check=True, **output)
