@@ -1,7 +1,11 @@
 """Host memory: how much there is, and large allocations of it."""
 
 import contextlib
+import ctypes
 import mmap
+import os
+import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -9,6 +13,7 @@ import torch
 from torch import Tensor
 
 HUGE_PAGE_BYTES = 2 * 2**20
+_MADV_POPULATE_WRITE = 23
 # For cgroups v2 and v1: the limit, the usage, and the statistic for cached files that can be dropped.
 _CGROUP_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
@@ -42,6 +47,19 @@ class Mapping:
 
     def commit(self, end: int) -> None:
         """Writing is enough."""
+
+    def take_pages(self) -> None:
+        """Changes no byte, so the memory may be in use. It lowers the calling thread's priority for good.
+
+        Where the system lacks this call, pages are still taken when first written.
+        """
+        if sys.platform != "linux":
+            return
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+        # Through ctypes, which releases the GIL; and by the page, as other threads' mmap() waits for each call.
+        madvise = ctypes.CDLL(None).madvise
+        for page in self.bytes.split(HUGE_PAGE_BYTES):
+            madvise(ctypes.c_void_p(page.data_ptr()), ctypes.c_size_t(len(page)), _MADV_POPULATE_WRITE)
 
     def give_back(self) -> None:
         self._map.madvise(mmap.MADV_DONTNEED)

@@ -102,6 +102,8 @@ class Kernels(ABC):
     device: torch.device
     # Of activations.
     dtype: torch.dtype
+    # Whether its arithmetic has been chosen for speed over the last digits.
+    is_lossy: bool = False
     # Whether a row's result is bit-identical whatever rows are beside it.
     batch_invariant: bool = False
     # Whether `pack` and `pack_embedding` agree, so that a tied head needs no copy.

@@ -12,7 +12,7 @@ from engine_service.kernels.layout import KVLayout
 from engine_service.models.base import Model
 from engine_service.runtime.storage import DynamicStorage, OffloadedStorage, TensorStorage
 from tandem.errors import StartupError
-from tandem.settings.engine import CacheKind, EngineSettings
+from tandem.settings.engine import CacheKind, EngineSettings, KVBits
 
 # More than this many tokens would not be served at a useful rate, unless the context itself is longer.
 _USEFUL_TOKENS = {"cpu": 2**16, "cuda": 2**21}
@@ -22,8 +22,22 @@ _TIER_CACHES = 4
 
 
 def kv_layout(model: Model, kernels: Kernels, settings: EngineSettings) -> KVLayout:
-    dtype = torch.int8 if settings.cache is CacheKind.QUANTIZED else kernels.dtype
-    return KVLayout((attention.cache for attention in model.decoder.dry_run()), dtype)
+    return KVLayout((attention.cache for attention in model.decoder.dry_run()), _kv_type(kernels, settings))
+
+
+def _kv_type(kernels: Kernels, settings: EngineSettings) -> torch.dtype:
+    bits = settings.kv_bits
+    if settings.cache is CacheKind.QUANTIZED:
+        if bits is not KVBits.AUTO:
+            raise StartupError(f"--kv-bits {bits} cannot be combined with --cache quantized, which has 8")
+        return torch.int8
+    if bits is KVBits.AUTO:
+        return torch.float16 if kernels.is_lossy and kernels.dtype == torch.float32 else kernels.dtype
+    if int(bits) == 8 * kernels.dtype.itemsize:
+        return kernels.dtype
+    if kernels.device.type != "cpu":
+        raise StartupError(f"--kv-bits {bits}: on a GPU, keys and values are as wide as --precision makes activations")
+    return torch.float16
 
 
 def free_bytes(device: torch.device) -> int:

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from typing import Protocol
 
 import torch
@@ -11,19 +11,17 @@ from torch import Tensor
 from engine_service.cache.pool import Storage
 from engine_service.kernels.host_memory import Mapping
 
-_ZEROED_AT_ONCE = 64 * 2**20
-
 
 class TensorStorage(Storage):
-    """All of the pool, taken at start."""
+    """All of the pool, taken from the start on."""
 
     def __init__(self, blocks: int, block_bytes: int, device: torch.device) -> None:
         size = blocks * block_bytes
         if device.type == "cpu":
-            memory = Mapping(size).bytes
-            # A virtual machine can take seconds over each gigabyte of new pages, and threads share that out.
-            with ThreadPoolExecutor() as threads:
-                list(threads.map(lambda part: part.numpy().fill(0), memory.split(_ZEROED_AT_ONCE)))
+            mapping = Mapping(size)
+            # A virtual machine can take seconds over each gigabyte of new pages, which the start need not wait for.
+            threading.Thread(target=mapping.take_pages, name="cache pages", daemon=True).start()
+            memory = mapping.bytes
         else:
             memory = torch.zeros(size, dtype=torch.uint8, device=device)
         self.blocks = memory.view(blocks, block_bytes)

@@ -23,6 +23,12 @@ class Precision(StrEnum):
     INT8 = "int8"
 
 
+class KVBits(StrEnum):
+    AUTO = "auto"
+    SIXTEEN = "16"
+    THIRTY_TWO = "32"
+
+
 class CacheKind(StrEnum):
     STATIC = "static"
     DYNAMIC = "dynamic"
@@ -33,7 +39,9 @@ class CacheKind(StrEnum):
 @dataclass(frozen=True)
 class EngineSettings(RequestLimits, CheckpointSettings):
     device: Annotated[Device, Option(help="auto takes a GPU if there is one.")] = Device.AUTO
-    precision: Annotated[Precision, Option(help="auto is exact on a CPU and half on a GPU.")] = Precision.AUTO
+    precision: Annotated[
+        Precision, Option(help="auto is half on a GPU; on a CPU, int8 for quantized weights and else exact.")
+    ] = Precision.AUTO
     threads: Annotated[int | None, Option(help="CPU threads. Default: the cores available.", min=1)] = None
     tensor_parallel: Annotated[
         int, Option(help="Split a Llama-family model over this many GPUs, or processes on a CPU.", min=1)
@@ -58,3 +66,6 @@ class EngineSettings(RequestLimits, CheckpointSettings):
         list[str] | None, Option(help="A module, file, folder or hub repository of plugins. May be repeated.")
     ] = None
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Let plugins from the hub run.")] = False
+    kv_bits: Annotated[
+        KVBits, Option(help="The width of cached keys and values on a CPU. auto is 32 in exact precision, else 16.")
+    ] = KVBits.AUTO

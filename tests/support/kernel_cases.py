@@ -15,6 +15,8 @@ from engine_service.runtime.packing import pack
 from engine_service.scheduling.job import Job
 from engine_service.scheduling.plan import Chunk
 
+_BLOCKS, _TOKENS = 320, 1536
+
 LINEAR_CASES = {
     "plain": {},
     "gated": {"activation": Activation.SILU, "gated": True, "norm": "rms"},
@@ -63,13 +65,13 @@ def run_normalize(kernels, rows, width, kind):
 
 def run_attention(
     kernels, lengths, steps, *, heads, kv_heads, head_dim, window=0, quantized=False, rotates=False, norms=False,
-    biased=False, **values,
+    biased=False, kv_type=None, **values,
 ):  # fmt: skip
     """Each step lists how far each sequence gets. Returns each sequence's results."""
     cache, dim, device = LayerCache(kv_heads, head_dim, window), head_dim, kernels.device
     attention = Attention(cache, heads, scale=dim**-0.5, **values)
     if rotates:
-        angles = _values(400, dim // 2, seed=4).to(device)
+        angles = _values(_TOKENS, dim // 2, seed=4).to(device)
         attention = dataclasses.replace(attention, rotation=torch.cat([angles.cos(), angles.sin()], dim=1))
     if norms:
         query_norm, key_norm = (_norm(kernels, dim, "rms", seed) for seed in (5, 7))
@@ -80,11 +82,11 @@ def run_attention(
 
     # Other layers put it inside a block and, if it has a window, in the second table.
     others = [LayerCache(kv_heads, dim), LayerCache(kv_heads, dim), LayerCache(kv_heads, dim, window)]
-    layout = KVLayout([*others, cache], torch.int8 if quantized else kernels.dtype)
+    layout = KVLayout([*others, cache], torch.int8 if quantized else kv_type or kernels.dtype)
     # All ones is NaN in every float type, so reading what was never written shows.
-    pool = torch.full((80, layout.block_bytes), 255, dtype=torch.uint8, device=device)
-    buffers = RowBuffers(layout, pool, 512, 512)
-    lane = Lane(BlockPool(80, Storage()), 512, 512, layout.windows)
+    pool = torch.full((_BLOCKS, layout.block_bytes), 255, dtype=torch.uint8, device=device)
+    buffers = RowBuffers(layout, pool, _TOKENS, _TOKENS)
+    lane = Lane(BlockPool(_BLOCKS, Storage()), _TOKENS, _TOKENS, layout.windows)
     lane.encoder = Lane(lane.pool, 512, 512, indivisible=True)
 
     def load(chunks):

@@ -56,21 +56,28 @@ def _processor_field(*names: str) -> set[str]:
 
 @functools.cache
 def load_library(instruction_set: str) -> ctypes.CDLL:
-    flags = [*_FLAGS, *INSTRUCTION_SETS[instruction_set][1]]
+    library = compiled_library("library.cpp", instruction_set, [], "CPU kernels")
+    library.tandem_run.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_int]
+    library.tandem_run.restype = library.tandem_set_threads.restype = None
+    return library
+
+
+def compiled_library(main_file: str, instruction_set: str, defines: list[str], title: str) -> ctypes.CDLL:
+    flags = [*_FLAGS, *INSTRUCTION_SETS[instruction_set][1], *defines]
     digest = hashlib.sha256(repr((flags, platform.system(), platform.libc_ver())).encode())
     for source in sorted(_SOURCES.iterdir()):
         digest.update(source.read_bytes())
     name = f"{instruction_set}-{digest.hexdigest()[:16]}"
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tandem"
     try:
-        return _load_or_compile(folder / name, flags)
+        return _load_or_compile(folder / name, main_file, flags, title)
     except OSError as error:
         logger.warning("Cannot keep the CPU kernels in %s (%s), so every start compiles them", folder, error)
         with tempfile.TemporaryDirectory() as scratch:
-            return _load_or_compile(Path(scratch) / name, flags)
+            return _load_or_compile(Path(scratch) / name, main_file, flags, title)
 
 
-def _load_or_compile(stem: Path, flags: list[str]) -> ctypes.CDLL:
+def _load_or_compile(stem: Path, main_file: str, flags: list[str], title: str) -> ctypes.CDLL:
     """A library's name ends in a hash of its bytes, as loading one that is cut short would kill the process."""
     path = next((path for path in stem.parent.glob(f"{stem.name}-*.so") if path == _path_for(stem, path)), None)
     if path is None:
@@ -78,23 +85,20 @@ def _load_or_compile(stem: Path, flags: list[str]) -> ctypes.CDLL:
         # Renamed into place, so that an engine starting beside this one never loads half a file.
         with tempfile.TemporaryDirectory(dir=stem.parent) as scratch:
             built = Path(scratch) / "kernels.so"
-            _compile(built, flags)
+            logger.info("Compiling the %s (once for each kind of processor)", title)
+            _compile(built, main_file, flags)
             path = built.replace(_path_for(stem, built))
-    library = ctypes.CDLL(str(path))
-    library.tandem_run.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_int]
-    library.tandem_run.restype = library.tandem_set_threads.restype = None
-    return library
+    return ctypes.CDLL(str(path))
 
 
 def _path_for(stem: Path, library: Path) -> Path:
     return stem.with_name(f"{stem.name}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so")
 
 
-def _compile(output: Path, flags: list[str]) -> None:
+def _compile(output: Path, main_file: str, flags: list[str]) -> None:
     compiler = shlex.split(os.environ.get("CXX", "c++"))
-    logger.info("Compiling the CPU kernels (once for each kind of processor)")
     try:
-        command = [*compiler, *flags, str(_SOURCES / "library.cpp"), "-o", str(output)]
+        command = [*compiler, *flags, str(_SOURCES / main_file), "-o", str(output)]
         subprocess.run(command, check=True, capture_output=True, text=True)
     except FileNotFoundError as error:
         raise BuildError(f"there is no C++ compiler named {compiler[0]}; install g++ or set CXX") from error

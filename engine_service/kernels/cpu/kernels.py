@@ -5,14 +5,15 @@ import ctypes
 import torch
 from torch import Tensor
 
-from engine_service.kernels.cpu import ops, panels
+from engine_service.kernels.cpu import ops, panels, quantized_panels
 from engine_service.kernels.cpu.build import load_library, reads_faster_from_many_places
 from engine_service.kernels.cpu.program import Call, Program
+from engine_service.kernels.cpu.quantized_panels import QuantizedLayout
 from engine_service.kernels.host_memory import HugePageArena
 from engine_service.kernels.interface import Activation, Attention, Kernels, Layers, Linear, Norm, Step, check_width
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows, RowBuffers
-from engine_service.kernels.quantized import Matrix, dense
+from engine_service.kernels.quantized import Matrix, Quantized, as_int8
 
 
 class CpuKernels(Kernels):
@@ -22,10 +23,10 @@ class CpuKernels(Kernels):
     compiles_to = "native program"
 
     def __init__(self, instruction_set: str, threads: int, layout: panels.Layout | None = None) -> None:
-        """With no `layout`, weights keep the type that they are stored in."""
+        """With no `layout`, weights keep the type that they are stored in. Quantized ones always keep their form."""
         self.name, self.threads = instruction_set, threads
         self._layout = layout
-        self.packs_as_embedding = layout is None
+        self.is_lossy, self.packs_as_embedding = layout is not None, layout is None
         self._library = load_library(instruction_set)
         self._library.tandem_set_threads(threads)
         self._lanes: int = self._library.tandem_lanes()
@@ -36,33 +37,37 @@ class CpuKernels(Kernels):
     def pack(
         self, weight: Matrix, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Linear:
-        weight = dense(weight)
-        layout = panels.as_stored(weight.dtype) if self._layout is None else self._layout
         outputs, inputs = weight.shape
-        packed = panels.pack_panels(weight, layout, self._lanes, gated, self._arena, self.stripes_apart)
+        packed, layout = self._panels(weight, self._layout, gated)
         bias = None if bias is None else panels.split_columns(bias.float(), self._lanes, gated).flatten().clone()
         return Linear(packed, bias, inputs, outputs // 2 if gated else outputs, activation, gated, layout)
 
     def pack_embedding(self, weight: Matrix) -> Linear:
-        weight = dense(weight)
-        layout = panels.as_stored(weight.dtype)
-        packed = panels.pack_panels(weight, layout, self._lanes, False, self._arena, self.stripes_apart)
-        return Linear(packed, None, weight.shape[1], weight.shape[0], Activation.NONE, False, layout)
+        if isinstance(weight, Quantized):
+            return self.pack(weight)
+        packed, layout = self._panels(weight, None, gated=False)
+        return Linear(packed, None, weight.shape[1], len(weight), Activation.NONE, False, layout)
 
     def embed(self, table: Linear, ids: Tensor) -> Tensor:
+        if isinstance(table.layout, QuantizedLayout):
+            return quantized_panels.read_rows(table.weight, table.layout, ids, table.in_features)
         return panels.read_rows(table, ids, self._lanes)
 
     def product(self, x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None) -> Tensor:
         check_width(x, layer.in_features)
-        return self._call(ops.linear_op(layer, norm), x, layer.out_features, residual)
+        return self._call([ops.linear_op(layer, norm)], x, layer.out_features, residual)
+
+    def join_parts(self, x: Tensor, layer: Linear, norm: Norm | None) -> Tensor:
+        check_width(x, layer.in_features)
+        return self._call(ops.part_ops(layer, norm), x, layer.out_features)
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         check_width(x, len(norm.weight))
-        return self._call(ops.normalize_op(norm), x, x.shape[1], residual)
+        return self._call([ops.normalize_op(norm)], x, x.shape[1], residual)
 
     def attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
         check_width(qkv, attention.input_width)
-        return self._call(ops.attention_op(attention, rows), qkv, attention.output_width)
+        return self._call([ops.attention_op(attention, rows)], qkv, attention.output_width)
 
     def store_kv(self, kv: Tensor, cache: LayerCache, rows: PagedRows) -> None:
         self.attention(kv, Attention(cache, heads=0, scale=1.0), rows)
@@ -82,7 +87,21 @@ class CpuKernels(Kernels):
             self._trace = None
         return Program(self._library, calls, source, result, buffers.max_rows)
 
-    def _call(self, op: ctypes.Structure, x: Tensor, width: int, residual: Tensor | None = None) -> Tensor:
+    def _panels(
+        self, weight: Matrix, layout: panels.Layout | None, gated: bool
+    ) -> tuple[Tensor, panels.Layout | QuantizedLayout]:
+        if isinstance(weight, Tensor):
+            layout = panels.as_stored(weight.dtype) if layout is None else layout
+            return panels.pack_panels(weight, layout, self._lanes, gated, self._arena, self.stripes_apart), layout
+        integer = layout is panels.Layout.INT8
+        if integer and weight.form.is_float8:
+            weight = as_int8(weight)
+        library = quantized_panels.form_library(self.name, weight.form, integer)
+        packed = quantized_panels.pack_panels(weight, library, self._lanes, gated, self._arena, self.threads)
+        order = None if weight.order is None else weight.order.int().contiguous()
+        return packed, QuantizedLayout(library, weight.columns, order)
+
+    def _call(self, operators: list[ctypes.Structure], x: Tensor, width: int, residual: Tensor | None = None) -> Tensor:
         check_width(residual, width)
         output = x.new_empty(x.shape[0], width)
         activations = {"input": x.contiguous(), "output": output}
@@ -90,10 +109,11 @@ class CpuKernels(Kernels):
             activations["residual"] = residual.contiguous()
         if any(value.dtype != torch.float32 or value.ndim != 2 for value in activations.values()):
             raise ValueError("the CPU kernels take rows of float32")
-        if self._trace is not None:
-            self._trace.append(Call(op, activations))
-            return output
-        for name, value in activations.items():
-            setattr(op, name, value.data_ptr())
-        self._library.tandem_run(ctypes.byref(ctypes.c_void_p(ctypes.addressof(op))), 1, x.shape[0])
+        for op in operators:
+            if self._trace is not None:
+                self._trace.append(Call(op, activations))
+                continue
+            for name, value in activations.items():
+                setattr(op, name, value.data_ptr())
+            self._library.tandem_run(ctypes.byref(ctypes.c_void_p(ctypes.addressof(op))), 1, x.shape[0])
         return output

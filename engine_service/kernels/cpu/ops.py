@@ -1,14 +1,17 @@
 """The arguments of the native operators: the structures of native/ops.h, field for field."""
 
-from ctypes import Structure, c_double, c_int64, c_void_p
+from ctypes import Structure, c_double, c_int64, c_void_p, cast
 from typing import Any
 
 from torch import Tensor
 
+from engine_service.kernels.cpu.panels import CHUNK, Layout
+from engine_service.kernels.cpu.quantized_panels import QuantizedLayout
 from engine_service.kernels.interface import Attention, Linear, Norm
 from engine_service.kernels.paging import PagedRows
 
 _LINEAR, _NORMALIZE, _ATTENTION = range(3)
+_QUANTIZED = len(Layout)
 
 
 def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -30,8 +33,9 @@ def _norm(norm: Norm | None) -> _Norm:
 class _LinearOp(Structure):
     _fields_ = _fields(
         (c_int64, "kind"),
-        (c_void_p, "input output residual weight bias"),
-        (c_int64, "inputs outputs panels stripe_bytes panel_bytes chunk_bytes layout activation gated"),
+        (c_void_p, "input output residual weight bias order kernel"),
+        (c_int64, "inputs outputs panels chunks stripe_bytes panel_bytes chunk_bytes layout activation gated"),
+        (c_int64, "output_width first_output scales_output"),
         (_Norm, "norm"),
     )
 
@@ -44,7 +48,7 @@ class _AttentionOp(Structure):
     _fields_ = _fields(
         (c_int64, "kind"),
         (c_void_p, "input output layer_start"),
-        (c_int64, "block_bytes head_bytes quantized heads kv_heads head_dim padded_dim stores causal window"),
+        (c_int64, "block_bytes head_bytes element_bytes heads kv_heads head_dim padded_dim stores causal window"),
         (c_double, "scale soft_cap"),
         (c_void_p, "distance_bias"),
         (c_int64, "reach"),
@@ -58,21 +62,39 @@ class _AttentionOp(Structure):
 
 
 def linear_op(layer: Linear, norm: Norm | None) -> Structure:
-    return _LinearOp(
+    weight, layout = layer.weight, layer.layout
+    op = _LinearOp(
         kind=_LINEAR,
-        weight=layer.weight.data_ptr(),
+        weight=weight.data_ptr(),
         bias=_address(layer.bias),
         inputs=layer.in_features,
         outputs=layer.out_features,
-        panels=layer.weight.shape[1],
-        stripe_bytes=layer.weight.stride(0),
-        panel_bytes=layer.weight.stride(1),
-        chunk_bytes=layer.weight.stride(2),
-        layout=layer.layout,
+        output_width=layer.out_features,
         activation=layer.activation,
         gated=layer.gated,
         norm=_norm(norm),
     )
+    if isinstance(layout, QuantizedLayout):
+        op.layout, op.kernel = _QUANTIZED, cast(layout.library.tandem_linear, c_void_p)
+        op.panels, op.chunks, op.panel_bytes = len(weight), layout.columns // CHUNK, weight.stride(0)
+        op.order = _address(layout.order)
+    else:
+        op.layout, op.panels, op.chunks = layout, weight.shape[1], weight.shape[2]
+        op.stripe_bytes, op.panel_bytes, op.chunk_bytes = weight.stride()[:3]
+    return op
+
+
+def part_ops(layer: Linear, norm: Norm | None) -> list[Structure]:
+    """They share one output."""
+    ops, filled = [linear_op(part, norm) for part in layer.parts], 0
+    for op in ops:
+        op.output_width = layer.out_features
+        if layer.gated:
+            op.scales_output = filled > 0
+        else:
+            op.first_output = filled
+        filled += op.outputs
+    return ops
 
 
 def normalize_op(norm: Norm) -> Structure:
@@ -87,7 +109,7 @@ def attention_op(attention: Attention, rows: PagedRows) -> Structure:
         layer_start=rows.pool.data_ptr() + layout.places[cache].offset,
         block_bytes=layout.block_bytes,
         head_bytes=layout.head_bytes(cache),
-        quantized=layout.quantized,
+        element_bytes=layout.dtype.itemsize,
         heads=attention.heads,
         kv_heads=cache.kv_heads,
         head_dim=cache.head_dim,

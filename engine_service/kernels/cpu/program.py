@@ -55,7 +55,7 @@ def _place_activations(calls: list[Call], source: Tensor, result: Tensor, max_ro
     spare: defaultdict[int, list[Tensor]] = defaultdict(list)
     for rank, call in enumerate(calls):
         for name, value in call.activations.items():
-            if name == "output":
+            if name == "output" and id(value) not in buffers:
                 width = value.shape[1]
                 buffers[id(value)] = spare[width].pop() if spare[width] else torch.empty(max_rows, width)
             elif id(value) not in buffers:

@@ -59,6 +59,26 @@ def test_a_row_has_the_same_bits_in_any_chunk_or_batch(instruction_set, case, qu
     assert torch.equal(run_attention(CpuKernels(instruction_set, 3), LENGTHS, _steps(case), **values)[0], alone)
 
 
+@pytest.mark.parametrize("kv_type", [torch.float32, torch.float16, torch.int8])
+@pytest.mark.parametrize("window", [0, 300])
+def test_several_spans_give_the_same_bits_on_one_thread_and_shared_out(instruction_set, kv_type, window):
+    values = ATTENTION_CASES["odd width"] | {"kv_type": kv_type, "window": window}
+    (whole,) = run_attention(CpuKernels(instruction_set, 1), [790], [[790]], **values)
+    steps = [[250, 0], [257, 300], [511, 301], [512, 302], [513, 302], [788, 302], [789, 302], [790, 302]]
+    assert torch.equal(run_attention(CpuKernels(instruction_set, 3), [790, 302], steps, **values)[0], whole)
+    (expected,) = run_attention(ReferenceKernels(), [790], [[790]], **values)
+    assert relative_error(whole, expected) < (3e-6 if kv_type == torch.float32 else 1e-3)
+
+
+def test_16_bit_keys_and_values_are_close_to_32_bit_ones(instruction_set):
+    kernels, values = CpuKernels(instruction_set, 2), ATTENTION_CASES["grouped"]
+    rounded, exact = (
+        torch.cat(run_attention(kernels, LENGTHS, STEPS, kv_type=kind, **values))
+        for kind in (torch.float16, torch.float32)
+    )
+    assert 1e-5 < relative_error(rounded, exact) < 1e-3
+
+
 def test_sequences_whose_windows_have_moved_on_read_their_own_blocks(backend):
     """In the last step the second table has left as many blocks behind as the first holds, so both start at 0."""
     values, lengths = {"heads": 1, "kv_heads": 1, "head_dim": 16, "window": 5}, [3, 36, 150]

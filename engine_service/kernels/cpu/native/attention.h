@@ -1,210 +1,203 @@
-// Attention over blocks, read in place.
+// Attention, span by span.
 //
-// A query's sums run over its own keys in order. Keys that only its neighbours in a tile can see get a
-// weight of exactly zero, so the result does not depend on the tile, the chunk or the batch.
+// A query gets a partial result from each span of its keys, and folds them together in order. So a span can stay in
+// the cache for many queries, be read once for sequences that share it, or go to another thread, and change no bit.
 #pragma once
 
 #include <vector>
 
-#include "kv_store.h"
+#include "attention_tile.h"
 #include "workers.h"
 
-constexpr int TILE_QUERIES = 6;
-constexpr int TILE_VECTORS = REGISTERS == 32 ? 4 : 2;
-
-// Queries that read one KV head of one table. They are numbered row * group + head within the group.
-struct QueryTile {
-  int kv_head, first, count;
-  bool cold;  // The first to read these blocks, which therefore come from memory.
-};
+// About how many queries take their turns at a span before the next one is read.
+constexpr int BAND_QUERIES = 96;
 
 // The row's table may have no blocks before this key's.
 INLINE int first_key(const AttentionOp& op, int row) {
   return op.window ? std::max<int>(0, op.indexes[row] + 1 - op.window) : 0;
 }
 
-template <class Element>
-class TileAttention {
-  static constexpr bool QUANTIZED = std::is_same_v<Element, int8_t>;
+INLINE int end_key(const AttentionOp& op, int row) { return op.causal ? op.indexes[row] + 1 : op.lengths[row]; }
+INLINE int first_span(const AttentionOp& op, int row) { return first_key(op, row) / SPAN_KEYS; }
+INLINE int end_span(const AttentionOp& op, int row) { return ceil_div(end_key(op, row), SPAN_KEYS); }
+INLINE const int32_t* table_of(const AttentionOp& op, int row) { return op.tables + op.table_starts[row]; }
 
- public:
-  TileAttention(const AttentionOp& op, const QueryTile& tile, const QueryTile* next, const float* queries)
-      : op_(op), tile_(tile), next_(next && next->cold ? next : nullptr) {
-    static thread_local Scratch scratch;
-    int group = op.heads / op.kv_heads;
-    table_ = op.tables + op.table_starts[tile.first / group];
-    for (int i = 0; i < tile.count; i++) {
-      int row = (tile.first + i) / group;
-      Query& query = queries_[i];
-      query.head = tile.kv_head * group + (tile.first + i) % group;
-      query.index = op.indexes[row];
-      query.begin = first_key(op, row);
-      query.end = op.causal ? query.index + 1 : op.lengths[row];
-      query.values = queries + (row * op.heads + query.head) * op.head_dim;
-      query.output = op.output + (row * op.heads + query.head) * op.head_dim;
-      begin_ = std::min(begin_, query.begin), end_ = std::max(end_, query.end);
-    }
-    origin_ = begin_ / LANES * LANES;
-    stride_ = (ceil_div(end_ - origin_, LANES) + TILE_VECTORS) * LANES;
-    weights_ = scratch.reserve<float>(tile.count * stride_);
-  }
-
-  void run() {
-    with_constant<TILE_QUERIES>(tile_.count, [&](auto Q) {
-      tile_.cold ? score<Q, true>() : score<Q, false>();
-      for (int i = 0; i < Q; i++) softmax(queries_[i], weights_ + i * stride_);
-      for (int column = 0; column < op_.head_dim; column += TILE_VECTORS * LANES) {
-        with_constant<TILE_VECTORS>(ceil_div(op_.head_dim - column, LANES), [&](auto V) { mix<Q, V>(column); });
-      }
-    });
-  }
-
- private:
-  struct Query {
-    int head, index, begin, end;
-    const float* values;
-    float* output;
-    float total;
+// As rows of one sequence do, and forks within their common past.
+inline bool read_same_blocks(const AttentionOp& op, int a, int b, int span) {
+  // Tables that have left their first blocks behind can start at one place, but then differ in length.
+  if (op.table_starts[a] == op.table_starts[b] && op.lengths[a] == op.lengths[b]) return true;
+  auto sees_all = [&](int row) {
+    return first_key(op, row) <= span * SPAN_KEYS && (span + 1) * SPAN_KEYS <= end_key(op, row);
   };
+  if (!sees_all(a) || !sees_all(b)) return false;
+  const int32_t* blocks = table_of(op, a) + span * SPAN_BLOCKS;
+  return std::equal(blocks, blocks + SPAN_BLOCKS, table_of(op, b) + span * SPAN_BLOCKS);
+}
 
-  INLINE HeadBlock<Element> block_of(int key) const { return {op_, table_[key / BLOCK_TOKENS], tile_.kv_head}; }
-
-  // The next tile's keys, to fetch while this one mixes values that are in the cache already.
-  INLINE const Element* next_keys(int key) const {
-    if (!next_) return nullptr;
-    int row = next_->first / (op_.heads / op_.kv_heads);
-    key += (first_key(op_, row) / BLOCK_TOKENS - begin_ / BLOCK_TOKENS) * BLOCK_TOKENS;
-    if (key / BLOCK_TOKENS > (op_.lengths[row] - 1) / BLOCK_TOKENS) return nullptr;
-    return HeadBlock<Element>(op_, op_.tables[op_.table_starts[row] + key / BLOCK_TOKENS], next_->kv_head).keys;
+inline void fold(const AttentionOp& op, Partial& into, Partial& next) {
+  float peak = std::max(into.peak, next.peak);
+  Floats shares = exp(Floats{into.peak, next.peak} - peak);
+  into.peak = peak, into.total = into.total * shares[0] + next.total * shares[1];
+  for (int i = 0; i < op.head_dim; i += LANES) {
+    store(into.values() + i, fma(load(into.values() + i), splat(shares[0]), load(next.values() + i) * shares[1]));
   }
+}
 
-  template <int Q, bool COLD>
-  __attribute__((noinline)) void score() {
-    int last_vector = (end_ - 1) / LANES * LANES, dim = op_.head_dim;
-    int64_t to_values = BLOCK_TOKENS * op_.padded_dim;
-    const float* values[Q];
-    UNROLL for (int i = 0; i < Q; i++) values[i] = queries_[i].values;
-    for (int first = origin_; first < end_; first += TILE_VECTORS * LANES) {
-      const Element* keys[TILE_VECTORS];
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-        int key = std::min(first + v * LANES, last_vector);
-        keys[v] = block_of(key).keys + key % BLOCK_TOKENS;
-      }
-      Floats sums[Q][TILE_VECTORS];
-      UNROLL for (int i = 0; i < Q; i++) UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[i][v] = Floats{};
-      for (int d = 0; d < dim; d++) {
-        Floats lanes[TILE_VECTORS];
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-          lanes[v] = load_widened(keys[v] + d * BLOCK_TOKENS);
-          if (COLD) __builtin_prefetch(keys[v] + d * BLOCK_TOKENS + to_values, 0, 2);
-        }
-        UNROLL for (int i = 0; i < Q; i++) {
-          Floats value = splat(values[i][d]);
-          UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[i][v] = fma(value, lanes[v], sums[i][v]);
-        }
-      }
-      UNROLL for (int i = 0; i < Q; i++) UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-        store(weights_ + i * stride_ + first - origin_ + v * LANES, sums[i][v]);
-      }
-    }
+inline void write_result(const AttentionOp& op, Partial& whole, int64_t row, int head) {
+  float* output = op.output + (row * op.heads + head) * op.head_dim;
+  for (int i = 0; i < op.head_dim; i += LANES) {
+    store_first(output + i, load(whole.values() + i) / whole.total, op.head_dim - i);
   }
+}
 
-  // Leaves the weights unnormalised, and their sum in the query.
-  __attribute__((noinline)) void softmax(Query& query, float* weights) {
-    int begin = query.begin / LANES * LANES, end = ceil_div(query.end, LANES) * LANES, reach = op_.reach;
-    float scale = op_.scale, cap = op_.soft_cap;
-    const float* bias = op_.distance_bias ? op_.distance_bias + query.head * (2 * reach + 1) + reach : nullptr;
-    auto visible = [&](int key) { return (lane_numbers() >= query.begin - key) & (lane_numbers() < query.end - key); };
-    Floats peaks = splat(-INFINITY);
-    for (int key = begin; key < end; key += LANES) {
-      Floats scores = load(weights + key - origin_) * scale;
-      if (QUANTIZED) scores *= load(block_of(key).key_scales + key % BLOCK_TOKENS);
-      if (cap) scores = tanh(scores / cap) * cap;
-      if (bias) scores += load(bias + std::clamp(key - query.index, -reach, reach + 1 - LANES));
-      if (key == begin || key + LANES == end) scores = visible(key) ? scores : splat(-INFINITY);
-      store(weights + key - origin_, scores);
-      peaks = larger(scores, peaks);
-    }
-    float peak = largest(peaks);
-    Floats totals = {};
-    for (int key = begin; key < end; key += LANES) {
-      Floats weight = exp(load(weights + key - origin_) - peak);
-      totals += weight;
-      if (QUANTIZED) weight = visible(key) ? weight * load(block_of(key).value_scales + key % BLOCK_TOKENS) : Floats{};
-      store(weights + key - origin_, weight);
-    }
-    query.total = sum(totals);
-    for (int key = origin_; key < begin; key += LANES) store(weights + key - origin_, Floats{});
-    for (int key = end; key < end_; key += LANES) store(weights + key - origin_, Floats{});
-  }
+// The queries of adjacent rows that read one KV head. They are numbered row * group + head, from the band's first.
+struct Band {
+  int kv_head, first_row, end_row, first_span, end_span;
+  // If threads share out its spans: where their partials are kept, by span and query. Otherwise -1.
+  int64_t kept_at = -1;
 
-  template <int Q, int V>
-  __attribute__((noinline)) void mix(int column) {
-    Floats sums[Q][V];
-    UNROLL for (int i = 0; i < Q; i++) UNROLL for (int v = 0; v < V; v++) sums[i][v] = Floats{};
-    int64_t width = op_.padded_dim, stride = stride_;
-    for (int key = begin_; key < end_;) {
-      const Element* values = block_of(key).values + key % BLOCK_TOKENS * width + column;
-      const float* weights = weights_ + key - origin_;
-      const Element* wanted = next_keys(key);
-      wanted = wanted ? wanted + key % BLOCK_TOKENS * width + column : values;
-      for (int stop = std::min(end_, (key / BLOCK_TOKENS + 1) * BLOCK_TOKENS); key < stop; key++) {
-        Floats lanes[V];
-        UNROLL for (int v = 0; v < V; v++) {
-          lanes[v] = load_widened(values + v * LANES);
-          __builtin_prefetch(wanted + v * LANES, 0, 2);
-        }
-        UNROLL for (int i = 0; i < Q; i++) {
-          Floats weight = splat(weights[i * stride]);
-          UNROLL for (int v = 0; v < V; v++) sums[i][v] = fma(weight, lanes[v], sums[i][v]);
-        }
-        values += width, wanted += width, weights++;
-      }
-    }
-    Floats results[Q][V];
-    UNROLL for (int i = 0; i < Q; i++) UNROLL for (int v = 0; v < V; v++) results[i][v] = sums[i][v];
-    for (int i = 0; i < Q; i++) {
-      for (int v = 0, at = column; v < V; v++, at += LANES) {
-        store_first(queries_[i].output + at, results[i][v] / queries_[i].total, op_.head_dim - at);
-      }
-    }
-  }
-
-  const AttentionOp& op_;
-  const QueryTile& tile_;
-  const QueryTile* next_;
-  const int32_t* table_;
-  Query queries_[TILE_QUERIES];
-  // The keys that any of the queries can see, and the key that each row of weights starts at.
-  int begin_ = INT32_MAX, end_ = 0, origin_;
-  int64_t stride_;
-  float* weights_;
+  int64_t work() const { return int64_t(end_row - first_row) * (end_span - first_span); }
 };
 
-inline void plan_tiles(const AttentionOp& op, int rows, int threads, std::vector<QueryTile>& tiles) {
-  tiles.clear();
-  int group = op.heads / op.kv_heads;
-  // Smaller tiles when there would be too few to occupy the threads.
-  int size = std::clamp<int>(rows * op.heads / threads, 1, TILE_QUERIES);
-  // Tables that have left their first blocks behind can start at one place, but then differ in length.
-  auto same_table = [&](int a, int b) {
-    return op.table_starts[a] == op.table_starts[b] && op.lengths[a] == op.lengths[b];
-  };
+inline void plan_bands(const AttentionOp& op, int rows, std::vector<Band>& bands) {
+  int most_rows = ceil_div(BAND_QUERIES / TILE_QUERIES, op.heads / op.kv_heads) * TILE_QUERIES;
+  bands.clear();
   for (int row = 0, end; row < rows; row = end) {
-    for (end = row + 1; end < rows && same_table(end, row);) end++;
+    // A window may leave out part of the first span that forks share.
+    int probe = ceil_div(first_key(op, row), SPAN_KEYS);
+    for (end = row + 1; end < rows && read_same_blocks(op, row, end, probe);) end++;
     for (int kv_head = 0; kv_head < op.kv_heads; kv_head++) {
-      for (int first = row * group; first < end * group; first += size) {
-        tiles.push_back({kv_head, first, std::min(size, end * group - first), first == row * group});
+      for (int first = row; first < end; first += most_rows) {
+        Band band{kv_head, first, std::min(end, first + most_rows), INT32_MAX, 0};
+        for (int each = first; each < band.end_row; each++) {
+          band.first_span = std::min(band.first_span, first_span(op, each));
+          band.end_span = std::max(band.end_span, end_span(op, each));
+        }
+        bands.push_back(band);
       }
     }
   }
 }
 
 template <class Element>
+class BandAttention {
+ public:
+  // `next` is the band that this thread is likely to take after this one, if any.
+  BandAttention(const AttentionOp& op, const Band& band, const Band* next, const float* queries, Partial* kept)
+      : op_(op), band_(band), next_(next), queries_(queries), group_(op.heads / op.kv_heads),
+        size_(Partial::size_for(op)), keeps_(band.kept_at >= 0) {
+    static thread_local Scratch scratch;
+    int count = (band.end_row - band.first_row) * group_;
+    results_ = keeps_ ? kept + band.kept_at : scratch.reserve<Partial>((count + TILE_QUERIES) * size_);
+    spare_ = results_ + count * size_;
+  }
+
+  void run() {
+    for (int span = band_.first_span; span < band_.end_span; span++) {
+      for (int row = band_.first_row, end; row < band_.end_row; row = end) {
+        for (end = row + 1; end < band_.end_row && read_same_blocks(op_, row, end, span);) end++;
+        attend(span, row, end);
+      }
+    }
+    for (int row = band_.first_row; row < band_.end_row && !keeps_; row++) {
+      for (int i = 0; i < group_; i++) write_result(op_, *result_of(row, i), row, band_.kv_head * group_ + i);
+    }
+  }
+
+ private:
+  INLINE Partial* result_of(int row, int head) const {
+    return results_ + ((row - band_.first_row) * group_ + head) * size_;
+  }
+
+  // These rows read the same blocks in this span.
+  void attend(int span, int first_row, int end_row) {
+    TileQuery tile[TILE_QUERIES];
+    Partial* folds_into[TILE_QUERIES];
+    const Element* upcoming[SPAN_BLOCKS] = {};
+    find_upcoming(span, end_row, upcoming);
+    int count = 0;
+    bool cold = true;
+    auto run_tile = [&] {
+      TileAttention<Element>(op_, tile, count, table_of(op_, first_row), band_.kv_head, cold ? upcoming : nullptr).run();
+      for (int i = 0; i < count; i++) {
+        if (folds_into[i]) fold(op_, *folds_into[i], *tile[i].result);
+      }
+      count = 0, cold = false;
+    };
+    for (int row = first_row; row < end_row; row++) {
+      int begin = std::max(first_key(op_, row), span * SPAN_KEYS), end = std::min(end_key(op_, row), (span + 1) * SPAN_KEYS);
+      bool folds = !keeps_ && span > first_span(op_, row);
+      for (int i = 0; i < group_ && begin < end; i++) {
+        int head = band_.kv_head * group_ + i;
+        const float* values = queries_ + (int64_t(row) * op_.heads + head) * op_.head_dim;
+        folds_into[count] = folds ? result_of(row, i) : nullptr;
+        tile[count] = {head, op_.indexes[row], begin, end, values, folds ? spare_ + count * size_ : result_of(row, i)};
+        if (++count == TILE_QUERIES) run_tile();
+      }
+    }
+    if (count) run_tile();
+  }
+
+  // The keys that are read after these, to fetch while values that are in the cache already are mixed.
+  void find_upcoming(int span, int row, const Element** keys) const {
+    int kv_head = band_.kv_head;
+    if (row == band_.end_row) row = band_.first_row, span++;
+    if (span == band_.end_span) {
+      if (!next_) return;
+      kv_head = next_->kv_head, row = next_->first_row, span = next_->first_span;
+    }
+    int first = std::max(first_key(op_, row), span * SPAN_KEYS) / BLOCK_TOKENS;
+    int end = std::min<int>(ceil_div(op_.lengths[row], BLOCK_TOKENS), (span + 1) * SPAN_BLOCKS);
+    for (int block = first; block < end; block++) *keys++ = HeadBlock<Element>(op_, table_of(op_, row)[block], kv_head).keys;
+  }
+
+  const AttentionOp& op_;
+  const Band& band_;
+  const Band* next_;
+  const float* queries_;
+  int group_;
+  int64_t size_;
+  bool keeps_;
+  Partial *results_, *spare_;
+};
+
+// Makes a task of each band, or of each of its spans if it would keep one thread busy for too long.
+// Returns the room that the partials of those need.
+inline int64_t plan_tasks(const AttentionOp& op, std::vector<Band>& bands, int threads, std::vector<Band>& tasks) {
+  int64_t work = 0, kept = 0;
+  for (const Band& band : bands) work += band.work();
+  tasks.clear();
+  for (Band& band : bands) {
+    if (threads == 1 || band.end_span - band.first_span == 1 || band.work() * threads * 4 <= work) {
+      tasks.push_back(band);
+      continue;
+    }
+    band.kept_at = kept;
+    for (int span = band.first_span; span < band.end_span; span++) {
+      tasks.push_back({band.kv_head, band.first_row, band.end_row, span, span + 1, kept});
+      kept += (band.end_row - band.first_row) * (op.heads / op.kv_heads) * Partial::size_for(op);
+    }
+  }
+  return kept;
+}
+
+inline void fold_kept(const AttentionOp& op, const Band& band, Partial* kept) {
+  int64_t group = op.heads / op.kv_heads, count = (band.end_row - band.first_row) * group;
+  for (int query = 0; query < count; query++) {
+    auto partial = [&](int span) -> Partial& {
+      return kept[band.kept_at + ((span - band.first_span) * count + query) * Partial::size_for(op)];
+    };
+    int row = band.first_row + query / group, first = first_span(op, row);
+    for (int span = first + 1; span < end_span(op, row); span++) fold(op, partial(first), partial(span));
+    write_result(op, partial(first), row, band.kv_head * group + query % group);
+  }
+}
+
+template <class Element>
 void attention_with(const AttentionOp& op, int rows, Workers& workers) {
-  static Scratch scratch;
-  static std::vector<QueryTile> tiles;
-  float* queries = scratch.reserve<float>(rows * op.heads * op.head_dim);
+  static Scratch query_scratch, partial_scratch;
+  static std::vector<Band> bands, tasks;
+  float* queries = query_scratch.reserve<float>(rows * op.heads * op.head_dim);
   int row_groups = ceil_div(rows, BLOCK_TOKENS);
   workers.run(op.kv_heads * row_groups, [&](int task) {
     int first = task % row_groups * BLOCK_TOKENS;
@@ -212,12 +205,21 @@ void attention_with(const AttentionOp& op, int rows, Workers& workers) {
       prepare_and_store<Element>(op, row, task / row_groups, queries);
     }
   });
-  plan_tiles(op, rows, workers.count(), tiles);
-  workers.run(tiles.size(), [&](size_t task) {
-    TileAttention<Element>(op, tiles[task], task + 1 < tiles.size() ? &tiles[task + 1] : nullptr, queries).run();
+  if (op.heads == 0) return;
+
+  plan_bands(op, rows, bands);
+  Partial* kept = partial_scratch.reserve<Partial>(plan_tasks(op, bands, workers.count(), tasks));
+  workers.run(tasks.size(), [&](size_t task) {
+    BandAttention<Element>(op, tasks[task], task + 1 < tasks.size() ? &tasks[task + 1] : nullptr, queries, kept).run();
   });
+  bands.erase(std::remove_if(bands.begin(), bands.end(), [](const Band& band) { return band.kept_at < 0; }), bands.end());
+  workers.run(bands.size(), [&](int band) { fold_kept(op, bands[band], kept); });
 }
 
 inline void attention(const AttentionOp& op, int rows, Workers& workers) {
-  op.quantized ? attention_with<int8_t>(op, rows, workers) : attention_with<float>(op, rows, workers);
+  switch (op.element_bytes) {
+    case 1: return attention_with<int8_t>(op, rows, workers);
+    case 2: return attention_with<Float16>(op, rows, workers);
+    default: return attention_with<float>(op, rows, workers);
+  }
 }

@@ -12,6 +12,7 @@ struct HeadBlock {
   Element *keys, *values;
   float *key_scales, *value_scales;  // For int8 only.
 
+  HeadBlock() = default;
   INLINE HeadBlock(const AttentionOp& op, int64_t block, int kv_head) {
     keys = reinterpret_cast<Element*>(op.layer_start + block * op.block_bytes + kv_head * op.head_bytes);
     values = keys + BLOCK_TOKENS * op.padded_dim;
@@ -40,6 +41,16 @@ inline void prepare_head(const AttentionOp& op, const float* x, float* __restric
 
 inline void store_head(const float* x, int width, float* to, int stride, float*) {
   for (int i = 0; i < width; i++) to[i * stride] = x[i];
+}
+
+inline void store_head(const float* x, int width, Float16* to, int stride, float*) {
+  constexpr float LARGEST = 65504;
+  for (int i = 0; i < width; i += LANES) {
+    Floats values = load_first(x + i, width - i);
+    Float16 rounded[LANES];
+    store_float16(rounded, values > LARGEST ? splat(LARGEST) : values < -LARGEST ? splat(-LARGEST) : values);
+    for (int j = 0; j < std::min(LANES, width - i); j++) to[(i + j) * stride] = rounded[j];
+  }
 }
 
 inline void store_head(const float* x, int width, int8_t* to, int stride, float* scale) {

@@ -8,6 +8,20 @@ std::mutex turn;
 // Never destroyed at exit, when a daemon thread may still be in a program.
 Workers* workers = nullptr;
 
+void linear(const LinearOp& op, const LinearOp* next, int rows, Workers& workers) {
+  switch (op.layout) {
+    case FLOAT32: return linear_with<Striped<FloatProduct<Float32Weights>>>(op, next, rows, workers);
+    case FLOAT16: return linear_with<Striped<FloatProduct<Float16Weights>>>(op, next, rows, workers);
+    case BFLOAT16: return linear_with<Striped<FloatProduct<Bfloat16Weights>>>(op, next, rows, workers);
+    case INT8: return linear_with<Striped<Int8Product>>(op, next, rows, workers);
+#if defined(__AVX512BF16__)
+    case BFLOAT16_DOT: return linear_with<Striped<Bfloat16Product>>(op, next, rows, workers);
+#endif
+    case QUANTIZED: return op.kernel(op, next, rows, workers);
+    default: std::abort();
+  }
+}
+
 const LinearOp* next_linear(const void* const* ops, int first, int count) {
   for (int i = first; i < count; i++) {
     if (*static_cast<const Kind*>(ops[i]) == LINEAR) return static_cast<const LinearOp*>(ops[i]);

@@ -1,4 +1,4 @@
-// The inner loops of `linear`, one for each layout of weights.
+// The inner loops of `linear`, one for each layout of dense weights.
 //
 // Weights lie in panels two vectors wide, and inputs in chunks of CHUNK values a row. Each output is one
 // running sum over the inputs in order, so it does not depend on how many rows or threads there are.
@@ -9,14 +9,23 @@
 // A product type has:
 //   ROWS         the most rows whose sums fit in registers
 //   Chunk        one row's part of a chunk
-//   PIECE_BYTES  of weights, in one stripe of a chunk
 //   pack         converts CHUNK floats to a Chunk
 //   accumulate   adds one chunk of R rows to their sums
+//   multiply     does that for a whole panel; `Striped` adds it to the types here
 #pragma once
 
-#include "simd.h"
+#include "integer_dot.h"
+#include "ops.h"
 
 constexpr int CHUNK = 32, STRIPES = 8, PIECE = CHUNK / STRIPES;
+
+// How far ahead to fetch when each weight is used once: in each stripe, or in the one run of them all.
+constexpr int64_t STRIPE_LOOKAHEAD_BYTES = 768, RUN_LOOKAHEAD_BYTES = 2048;
+
+// One of the tiles of rows that a panel is multiplied with in turn.
+struct PanelPass {
+  int panel, tile, tiles;
+};
 
 // Where a chunk's weights are.
 struct Cursor {
@@ -31,6 +40,31 @@ template <int BYTES>
 INLINE void prefetch(const char* from) {
   UNROLL for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(from + line, 0, 2);
 }
+
+inline bool stripes_lie_apart(const LinearOp& op) { return op.stripe_bytes > op.chunk_bytes; }
+
+template <class Product>
+struct Striped : Product {
+  template <int R>
+  static __attribute__((noinline)) void multiply(const LinearOp& op, const typename Product::Chunk* x, PanelPass pass,
+                                                 Floats (*result)[2]) {
+    bool apart = stripes_lie_apart(op);
+    int64_t chunks = op.chunks, piece_step = op.chunk_bytes, scale_step = apart ? sizeof(Floats) : piece_step;
+    const char* scales = op.weight + STRIPES * op.stripe_bytes + pass.panel * chunks * scale_step;
+    int64_t lookahead = apart ? STRIPE_LOOKAHEAD_BYTES : RUN_LOOKAHEAD_BYTES;
+    // Several tiles reuse a panel from the cache, and each fetches its share of the next one.
+    if (pass.tiles > 1) lookahead = op.panel_bytes + pass.tile * op.panel_bytes / pass.tiles;
+    int64_t lookahead_step = ceil_div(piece_step, pass.tiles) - piece_step;
+    Cursor at{op.weight + pass.panel * op.panel_bytes, scales, op.stripe_bytes, lookahead, apart};
+    Floats sums[R][2];
+    UNROLL for (int r = 0; r < R; r++) sums[r][0] = sums[r][1] = Floats{};
+    for (int chunk = 0; chunk < chunks; chunk++, x += R) {
+      Product::template accumulate<R>(x, at, sums);
+      at.piece += piece_step, at.scales += scale_step, at.lookahead += lookahead_step;
+    }
+    UNROLL for (int r = 0; r < R; r++) result[r][0] = sums[r][0], result[r][1] = sums[r][1];
+  }
+};
 
 struct Float32Weights {
   static constexpr int VECTORS = 2;
@@ -55,14 +89,17 @@ struct Bfloat16Weights {
   }
 };
 
-template <class Weights>
-struct FloatProduct {
-  static constexpr int ROWS = REGISTERS == 32 ? 12 : 5, PIECE_BYTES = PIECE * Weights::VECTORS * sizeof(Floats);
+struct FloatInputs {
   struct Chunk {
     float values[CHUNK];
   };
 
   static INLINE void pack(const float* from, Chunk& to) { std::memcpy(to.values, from, sizeof to.values); }
+};
+
+template <class Weights>
+struct FloatProduct : FloatInputs {
+  static constexpr int ROWS = REGISTERS == 32 ? 12 : 5, PIECE_BYTES = PIECE * Weights::VECTORS * sizeof(Floats);
 
   template <int R>
   static INLINE void accumulate(const Chunk* x, Cursor at, Floats (&sums)[R][2]) {
@@ -81,9 +118,18 @@ struct FloatProduct {
   }
 };
 
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-#define HAS_VNNI
-#endif
+// Rounds a chunk to int8, and returns its scale. `rounded` gets the same integers as floats.
+INLINE float round_chunk(const float* from, int8_t* to, Floats (&rounded)[CHUNK / LANES]) {
+  Floats peaks = {};
+  UNROLL for (int i = 0; i < CHUNK; i += LANES) peaks = larger(magnitude(load(from + i)), peaks);
+  float scale = std::max(largest(peaks) / 127, 1e-30f), inverse = 1 / scale;
+  UNROLL for (int i = 0; i < CHUNK; i += LANES) {
+    Floats scaled = load(from + i) * inverse;
+    store_rounded(to + i, scaled);
+    rounded[i / LANES] = scaled + ROUNDER - ROUNDER;
+  }
+  return scale;
+}
 
 // Each chunk of a row, and of a column of weights, has its own scale. A lane holds four inputs of one column.
 struct Int8Product {
@@ -94,51 +140,14 @@ struct Int8Product {
     int32_t offset;  // Where the integer sum starts.
   };
 
-  static INLINE void pack(const float* from, Chunk& to) {
-    Floats peaks = {};
-    UNROLL for (int i = 0; i < CHUNK; i += LANES) peaks = larger(magnitude(load(from + i)), peaks);
-    to.scale = std::max(largest(peaks) / 127, 1e-30f);
-    float inverse = 1 / to.scale;
-    Floats total = {};
-    UNROLL for (int i = 0; i < CHUNK; i += LANES) {
-      Floats scaled = load(from + i) * inverse;
-      store_rounded(to.values + i, scaled);
-      total += scaled + ROUNDER - ROUNDER;
-    }
-#if defined(HAS_VNNI)
-    to.offset = -128 * int32_t(sum(total));
-#else
-    to.offset = 0;
-#endif
-  }
-
   // Weights are stored plus 128, as VNNI wants one unsigned operand; `offset` takes that back out.
-  static INLINE Ints dot(Ints total, Ints weights, Ints inputs) {
-#if defined(HAS_VNNI) && defined(__AVX512F__)
-    // In assembly because GCC copies the sum to another register around the intrinsic.
-    asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(weights), "v"(inputs));
-    return total;
-#elif defined(HAS_VNNI)
-    return (Ints)_mm256_dpbusd_avx_epi32((__m256i)total, (__m256i)weights, (__m256i)inputs);
-#else
-    weights ^= int32_t(0x80808080);
-#if defined(__AVX512F__)
-    __m512i w = (__m512i)weights, x = (__m512i)inputs;
-    __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(w), _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x));
-    return total + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
-#elif defined(__AVX2__)
-    // Moving the weight's sign to the input keeps each pair's sum within 16 bits.
-    __m256i w = (__m256i)weights;
-    __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)inputs, w));
-    return total + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-#elif defined(__ARM_FEATURE_DOTPROD)
-    return (Ints)vdotq_s32((int32x4_t)total, (int8x16_t)weights, (int8x16_t)inputs);
-#else
-    int8x16_t w = (int8x16_t)weights, x = (int8x16_t)inputs;
-    int32x4_t low = vpaddlq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(x))), high = vpaddlq_s16(vmull_high_s8(w, x));
-    return total + (Ints)vpaddq_s32(low, high);
-#endif
-#endif
+  using Dot = IntegerDot<255, CHUNK>;
+
+  static INLINE void pack(const float* from, Chunk& to) {
+    Floats rounded[CHUNK / LANES], total = {};
+    to.scale = round_chunk(from, to.values, rounded);
+    UNROLL for (Floats each : rounded) total += each;
+    to.offset = (Dot::SUBTRACTED - 128) * int32_t(sum(total));
   }
 
   template <int R>
@@ -150,8 +159,8 @@ struct Int8Product {
       prefetch<PIECE_BYTES>(at.piece + at.lookahead);
       UNROLL for (int r = 0; r < R; r++) {
         Ints inputs = splat(load<int32_t>(x[r].values + k));
-        totals[r][0] = dot(totals[r][0], left, inputs);
-        totals[r][1] = dot(totals[r][1], right, inputs);
+        totals[r][0] = Dot::add(totals[r][0], left, inputs);
+        totals[r][1] = Dot::add(totals[r][1], right, inputs);
       }
     }
     Floats scales[2];

@@ -90,17 +90,33 @@ INLINE Floats load_float16(const void* from) {
 #endif
 }
 
-INLINE Floats load_widened(const float* from) { return load(from); }
+struct Float16 {
+  uint16_t bits;
+};
 
-INLINE Floats load_widened(const int8_t* from) {
+INLINE void store_float16(Float16* to, Floats x) {
 #if defined(__AVX512F__)
-  return to_floats((Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)));
+  store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
-  return to_floats((Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+  store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 #else
-  return to_floats(Ints{from[0], from[1], from[2], from[3]});
+  store(to, vcvt_f16_f32(x));
 #endif
 }
+
+INLINE Ints load_integers(const int8_t* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  return Ints{from[0], from[1], from[2], from[3]};
+#endif
+}
+
+INLINE Floats load_widened(const float* from) { return load(from); }
+INLINE Floats load_widened(const Float16* from) { return load_float16(from); }
+INLINE Floats load_widened(const int8_t* from) { return to_floats(load_integers(from)); }
 
 // Adding this pushes a float's fraction out, which rounds it to the nearest even integer.
 constexpr float ROUNDER = 12582912.0f;
