@@ -74,8 +74,10 @@ def _load_resources(model_name: str, settings: EngineSettings) -> Resources:
     plugins = Plugins()
     diverse_beam.register(plugins)
     load_plugins(plugins, settings.plugin or [], trust_remote_code=settings.trust_remote_code)
-    checkpoint = find_checkpoint(model_name, weights=True, revision=settings.revision)
-    draft_checkpoint = find_checkpoint(settings.assistant_model, weights=True) if settings.assistant_model else None
+    checkpoint = find_checkpoint(model_name, weights=True, revision=settings.revision, tokenizer=settings.tokenizer)
+    draft_checkpoint = None
+    if settings.assistant_model:
+        draft_checkpoint = find_checkpoint(settings.assistant_model, weights=True, tokenizer=settings.tokenizer)
     source, stored = open_weights(checkpoint), getattr(checkpoint.config, "dtype", None)
     kernels, precision = choose_kernels(settings, stored, quantized=source.is_quantized)
     tokenizer = checkpoint.load_tokenizer()

@@ -48,7 +48,7 @@ def run(
         from preprocess_service.pipeline import Pipeline
         from tandem.checkpoint import find_checkpoint
 
-        checkpoint = find_checkpoint(model, weights=False, revision=settings.revision)
+        checkpoint = find_checkpoint(model, weights=False, revision=settings.revision, tokenizer=settings.tokenizer)
         pipeline = Pipeline(checkpoint, settings, server, engines, metrics)
         servicer = GenerationServicer(pipeline, settings.max_batch_size)
         add_GenerationServiceServicer_to_server(servicer, server.grpc)

@@ -1,18 +1,24 @@
 """Finds a model's files, in a folder or on the hub, and reads what both services need of them."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from tandem.errors import StartupError, first_line
-from tandem.hub import download_settings, download_weights
+from tandem.gguf.config import model_config
+from tandem.gguf.generation import generation_config
+from tandem.gguf.header import Header, read_header
+from tandem.gguf.names import files_tagged, tags_of
+from tandem.gguf.tokenizer import build_tokenizer, chat_templates
+from tandem.hub import download_files, download_settings, download_weights, files_in, list_files
 
 _CONTEXT_KEYS = ("max_target_positions", "max_position_embeddings", "n_positions")
 # For models with no table of positions.
 _DEFAULT_CONTEXT = 2048
+_WEIGHT_SUFFIXES = (".safetensors", ".bin")
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,8 @@ class Checkpoint:
     folder: Path
     # The hub's commit; empty for a folder.
     revision: str
+    # What --tokenizer names.
+    tokenizer_source: "Checkpoint | None" = None
 
     def read_json(self, filename: str) -> dict[str, Any]:
         """Returns an empty object if the file is missing."""
@@ -81,10 +89,24 @@ class Checkpoint:
         return int(getattr(self.text_config, "max_source_positions", 0)) or self.context_length
 
     def load_tokenizer(self) -> Any:
+        if self.tokenizer_source is None:
+            return self._own_tokenizer()
+        tokenizer = self.tokenizer_source.load_tokenizer()
+        if tokenizer.vocab_size > self.text_config.vocab_size:
+            raise StartupError(
+                f"--tokenizer: {self.tokenizer_source.name} has {tokenizer.vocab_size} tokens, "
+                f"and {self.name} only {self.text_config.vocab_size}"
+            )
+        tokenizer.chat_template = tokenizer.chat_template or self._own_chat_template()
+        return tokenizer
+
+    def _own_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
+        # The folder that --tokenizer names may hold nothing else.
+        config = self.config if self.read_json("config.json") else None
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, config=config, trust_remote_code=False)
         except Exception as error:
             raise StartupError(f"The tokenizer of {self.name} cannot be loaded: {first_line(error)}") from error
         # With no files to read, transformers builds an empty tokenizer rather than failing.
@@ -92,22 +114,119 @@ class Checkpoint:
             raise StartupError(f"{self.name} has no tokenizer files, such as tokenizer.json")
         return tokenizer
 
+    def _own_chat_template(self) -> Any:
+        file = self.folder / "chat_template.jinja"
+        return (
+            file.read_text("utf-8") if file.is_file() else self.read_json("tokenizer_config.json").get("chat_template")
+        )
 
-def find_checkpoint(model: str, *, weights: bool, revision: str | None = None) -> Checkpoint:
-    """`model` is a folder or a hub name. `weights` says whether those are downloaded too."""
-    folder, commit = Path(model).expanduser(), ""
-    if not folder.is_dir():
-        folder = download_settings(model, revision)
-        commit = folder.name
-    elif revision is not None:
-        raise StartupError(f"--revision: got {revision!r}, but {model} is a folder; only a model on the hub has one")
+
+@dataclass(frozen=True, kw_only=True)
+class GgufCheckpoint(Checkpoint):
+    """Its metadata stands in for all the small files. Whatever else lies in its folder is not its own."""
+
+    header: Header
+
+    def read_json(self, filename: str) -> dict[str, Any]:
+        if filename == "generation_config.json":
+            return self._generation_config
+        return model_config(self.header) if filename == "config.json" else {}
+
+    @cached_property
+    def _generation_config(self) -> dict[str, Any]:
+        values = generation_config(self.header)
+        if not values["eos_token_id"] and self.tokenizer_source is not None:
+            values["eos_token_id"] = self.load_tokenizer().eos_token_id
+        if self.config.is_encoder_decoder:
+            values["decoder_start_token_id"] = self.config.decoder_start_token_id
+        return values
+
+    @cached_property
+    def config(self) -> Any:
+        values = self.read_json("config.json")
+        from transformers import AutoConfig
+
+        try:
+            return AutoConfig.for_model(**values, name_or_path=self.name)
+        except Exception as error:
+            raise self.header.refusal(f"its metadata is not valid: {first_line(error.__cause__ or error)}") from error
+
+    def _own_tokenizer(self) -> Any:
+        return build_tokenizer(self.header)
+
+    def _own_chat_template(self) -> Any:
+        return chat_templates(self.header)
+
+
+def find_checkpoint(
+    model: str, *, weights: bool, revision: str | None = None, tokenizer: str | None = None
+) -> Checkpoint:
+    """`model` is a folder or a hub name, either with a :TAG for one of its GGUF files; or it is such a file.
+
+    `weights` says whether those are downloaded too. `tokenizer` is named in the same way, and replaces the model's.
+    """
+    checkpoint = _find_gguf(model, revision) or _find_folder(model, revision, weights)
+    if tokenizer is None:
+        return checkpoint
+    try:
+        source = _find_gguf(tokenizer, None) or Checkpoint(tokenizer, *_folder_and_commit(tokenizer, None))
+    except StartupError as error:
+        raise StartupError(f"--tokenizer: {error}") from error
+    return replace(checkpoint, tokenizer_source=source)
+
+
+def _find_gguf(model: str, revision: str | None) -> GgufCheckpoint | None:
+    file, commit = Path(model).expanduser(), ""
+    place, _, tag = model.rpartition(":")
+    if file.is_dir():
+        return None
+    if file.is_file():
+        _refuse_revision(model, revision, "a file")
+    elif place and (folder := Path(place).expanduser()).is_dir():
+        _refuse_revision(place, revision, "a folder")
+        file = folder / files_tagged(tag, files_in(folder), place)[0]
+    elif place:
+        names, are_all = list_files(place, revision)
+        names = files_tagged(tag, names, place if are_all else f"The hub is out of reach, and the cache of {place}")
+        folder = download_files(place, revision, names)
+        file, commit = folder / names[0], folder.name
+    elif file.suffix.lower() == ".gguf":
+        raise StartupError(f"There is no file {model}. One on the hub is named as in owner/repository:Q4_K_M")
+    else:
+        return None
+    return GgufCheckpoint(model, file.parent, commit, header=read_header(file))
+
+
+def _find_folder(model: str, revision: str | None, weights: bool) -> Checkpoint:
+    folder, commit = _folder_and_commit(model, revision)
     if (folder / "adapter_config.json").is_file():
         raise StartupError(
             f"{model} cannot be served: it holds an adapter (adapter_config.json). "
             "Merge that into its model with peft's merge_and_unload(), and save the result in a new folder"
         )
-    if not (folder / "config.json").is_file():
-        raise StartupError(f"{model} is not a transformers model: it has no config.json")
-    if weights and commit:
+    has_config = (folder / "config.json").is_file()
+    if weights and commit and has_config:
         download_weights(model, commit)
+    # Many repositories of GGUF files have a config.json too, and a few have a tokenizer.
+    lacks_weights = weights and not any(file.suffix in _WEIGHT_SUFFIXES for file in folder.glob("*"))
+    if not has_config or lacks_weights or not any(folder.glob("tokenizer*")):
+        names = list_files(model, commit)[0] if commit else files_in(folder)
+        if (tags := tags_of(names)) and not (has_config and any(name.endswith(_WEIGHT_SUFFIXES) for name in names)):
+            raise StartupError(f"{model} holds GGUF files; name one as in {model}:{tags[0]}. It has {', '.join(tags)}")
+    if not has_config:
+        raise StartupError(f"{model} is not a transformers model: it has no config.json")
     return Checkpoint(model, folder, commit)
+
+
+def _folder_and_commit(model: str, revision: str | None) -> tuple[Path, str]:
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        _refuse_revision(model, revision, "a folder")
+        return folder, ""
+    folder = download_settings(model, revision)
+    return folder, folder.name
+
+
+def _refuse_revision(model: str, revision: str | None, kind: str) -> None:
+    if revision is not None:
+        raise StartupError(f"--revision: got {revision!r}, but {model} is {kind}; only a model on the hub has one")

@@ -1,11 +1,12 @@
 """Downloads a model's files from the hub, into the hub's own cache."""
 
+import glob
 import logging
 from pathlib import Path
 from typing import Any, ClassVar
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from tandem.errors import StartupError, first_line
@@ -47,6 +48,24 @@ def download_weights(model: str, commit: str) -> None:
     folder = _download(model, commit, [*_SMALL_FILES, "*.safetensors"])
     if not any(folder.glob("*.safetensors")):
         _download(model, commit, [*_SMALL_FILES, "pytorch_model*.bin"])
+
+
+def download_files(model: str, revision: str | None, names: list[str]) -> Path:
+    return _download(model, revision, [glob.escape(name) for name in names], ignored=[])
+
+
+def list_files(model: str, revision: str | None) -> tuple[list[str], bool]:
+    """Also says whether the hub answered. If it did not, the files are those in the cache."""
+    try:
+        return list_repo_files(model, revision=revision), True
+    except Exception:
+        # This finds the cache's folder, or else names the fault.
+        return files_in(download_files(model, revision, [])), False
+
+
+def files_in(folder: Path) -> list[str]:
+    """The parts of a large model may have a folder to themselves."""
+    return [file.relative_to(folder).as_posix() for file in [*folder.glob("*"), *folder.glob("*/*")]]
 
 
 def _download(model: str, revision: str | None, patterns: list[str], ignored: list[str] = _OTHER_FORMATS) -> Path:

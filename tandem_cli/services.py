@@ -18,14 +18,15 @@ from tandem.telemetry.logs import start_logging
 from tandem_cli.engine_process import EngineProcess
 from tandem_cli.terminal import fail, printable
 
-Model = Annotated[str, Argument(help="A hub name or a folder.", envvar="TANDEM_MODEL", metavar="MODEL")]
+_MODEL_HELP = "A hub name, a folder, a GGUF file, or one on the hub as in owner/repository:Q4_K_M."
+Model = Annotated[str, Argument(help=_MODEL_HELP, envvar="TANDEM_MODEL", metavar="MODEL")]
 
 # `serve` has an engine of its own, and secures the way to it by itself.
 NOT_FOR_SERVE = {"resolve_seconds", "engine", "engine_api_key", "engine_api_key_file", "engine_tls"}
 NOT_FOR_SERVE |= {f"engine_tls_{name}" for name in ("ca", "cert", "key", "name")}
 
 _SHARED_MODULES = ["grpc_health", "grpc_reflection", "huggingface_hub", "tokenizers", "transformers", "uvloop"]
-_SHARED_MODULES += ["opentelemetry", "prometheus_client"]
+_SHARED_MODULES += ["gguf", "opentelemetry", "prometheus_client"]
 _PREPROCESS_MODULES = [*_SHARED_MODULES, "av", "cachetools", "jinja2", "num2words", "PIL"]
 _ENGINE_MODULES = [*_SHARED_MODULES, "cachetools", "llguidance", "psutil", "safetensors", "torch", "xxhash"]
 

@@ -25,5 +25,8 @@ def rotation_table(weights: Weights, layer_type: str | None = None) -> Tensor:
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     if 2 * len(frequencies) != head_dim:
         raise weights.refusal("it rotates only part of each head")
+    if "rope_freqs.weight" in weights:
+        # How a GGUF file states Llama 3's scaling.
+        frequencies = frequencies / weights.tensor("rope_freqs.weight")
     angles = torch.arange(weights.checkpoint.context_length, dtype=torch.float32)[:, None] * frequencies
     return (torch.cat([angles.cos(), angles.sin()], dim=1) * float(scale)).to(weights.kernels.device)

@@ -1,10 +1,11 @@
 """Picks the format that a checkpoint's weights are in."""
 
+from engine_service.weights.gguf.files import GgufFiles
 from engine_service.weights.safetensors_files import SafetensorsFiles
 from engine_service.weights.schemes.opening import with_scheme
 from engine_service.weights.source import WeightSource
 from engine_service.weights.torch_files import TorchFiles
-from tandem.checkpoint import Checkpoint
+from tandem.checkpoint import Checkpoint, GgufCheckpoint
 from tandem.errors import StartupError
 
 # In order of preference.
@@ -12,6 +13,8 @@ _FORMATS: list[type[WeightSource]] = [SafetensorsFiles, TorchFiles]
 
 
 def open_weights(checkpoint: Checkpoint) -> WeightSource:
+    if isinstance(checkpoint, GgufCheckpoint):
+        return GgufFiles(checkpoint.header, checkpoint.config)
     return with_scheme(checkpoint, _open_files(checkpoint))
 
 

@@ -11,3 +11,6 @@ class CheckpointSettings:
     revision: Annotated[
         str | None, Option(help="The commit, tag or branch of MODEL on the hub. Default: its main branch.")
     ] = None
+    tokenizer: Annotated[
+        str | None, Option(help="A hub name or a folder whose tokenizer replaces MODEL's. Both services need it.")
+    ] = None

@@ -1,0 +1,110 @@
+"""Reads the tensors of GGUF files, by rows. Nothing is mapped, as mapped pages would count as resident memory."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from gguf import GGML_QUANT_SIZES, quants
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine_service.kernels.quantized import Matrix, Quantized, row_runs
+from engine_service.weights.gguf.architectures import match_tensors
+from engine_service.weights.gguf.blocks import BLOCK_TYPES, Bytes
+from engine_service.weights.source import WeightSource, damaged
+from tandem.gguf.header import Header, StoredTensor
+
+logger = logging.getLogger(__name__)
+
+_FLOAT_TYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+
+
+class GgufFiles(WeightSource):
+    def __init__(self, header: Header, config: Any) -> None:
+        matched = match_tensors(header, config)
+        self._tensors = {name: (header.tensors[stored], expected) for name, (stored, expected) in matched.items()}
+        super().__init__(header.files)
+        types = {stored.type for stored, _ in self._tensors.values()} - _FLOAT_TYPES.keys()
+        self.is_quantized = bool(types)
+        others = sorted(types - BLOCK_TYPES.keys())
+        for kind in others:
+            if not _can_dequantize(kind):
+                name = next(name for name, stored in header.tensors.items() if stored.type is kind)
+                raise header.refusal(f"{name} has the type {kind.name}, which the gguf package cannot dequantize")
+        if others:
+            logger.warning(
+                "The %s tensors of %s are widened on load (to int8, or to float32 with --precision exact), "
+                "and take more memory than in the file",
+                ", ".join(kind.name for kind in others),
+                header.files[0].name,
+            )
+
+    def read(self, name: str) -> Matrix:
+        stored, expected = self._tensors[name]
+        if stored.type not in BLOCK_TYPES or len(stored.shape) == 1:
+            return super().read(name)
+        digest = xxhash.xxh3_128(stored.type.name.encode())
+        for rows in row_runs(stored.rows, stored.row_bytes):
+            digest.update(_stored_rows(stored, rows.start, rows.stop).data)
+        self._name_of_hash.setdefault(digest.hexdigest(), name)
+        kind, shape = BLOCK_TYPES[stored.type], (stored.rows, stored.shape[-1])
+        return Quantized(
+            kind.form, shape, lambda first, end: kind.unpack(_rows(stored, first, end, expected.interleaved))
+        )
+
+    def _names_in(self, file: Path) -> list[str]:
+        return [name for name, (stored, _) in self._tensors.items() if stored.file == file]
+
+    def _read(self, file: Path, name: str) -> Tensor:
+        stored, expected = self._tensors[name]
+        if stored.type in _FLOAT_TYPES:
+            tensor = torch.from_numpy(_stored_rows(stored, 0, stored.rows)).view(_FLOAT_TYPES[stored.type])
+        else:
+            tensor = torch.empty(stored.rows, stored.shape[-1])
+            for rows in row_runs(*tensor.shape):
+                widened = quants.dequantize(_stored_rows(stored, rows.start, rows.stop), stored.type)
+                tensor[rows] = torch.from_numpy(widened)
+        tensor = tensor.view(stored.shape)
+        if expected.interleaved:
+            tensor = tensor[_interleaved_places(0, len(tensor), expected.interleaved)]
+        if expected.has_one_added:
+            tensor = tensor.float() - 1
+        return tensor.T if expected.is_transposed else tensor
+
+
+def _can_dequantize(kind: Type) -> bool:
+    try:
+        quants.dequantize(np.zeros((1, GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _rows(stored: StoredTensor, first: int, end: int, head_dim: int) -> Bytes:
+    """In transformers' order. `head_dim` is zero if that is the file's too."""
+    if not head_dim:
+        return _stored_rows(stored, first, end)
+    start = first - first % head_dim
+    heads = _stored_rows(stored, start, end + -end % head_dim)
+    return heads.take(_interleaved_places(first, end, head_dim) - start, axis=0)
+
+
+def _interleaved_places(first: int, end: int, head_dim: int) -> NDArray[np.intp]:
+    """Where the file has each of these rows of transformers'."""
+    head, row = np.divmod(np.arange(first, end), head_dim)
+    half, pair = np.divmod(row, head_dim // 2)
+    return np.asarray(head * head_dim + 2 * pair + half)
+
+
+def _stored_rows(stored: StoredTensor, first: int, end: int) -> Bytes:
+    rows = np.empty((end - first, stored.row_bytes), np.uint8)
+    # Opened anew each time, so that threads share no position.
+    with stored.file.open("rb") as stream:
+        stream.seek(stored.offset + first * stored.row_bytes)
+        if stream.readinto(rows.data) != rows.size:
+            raise damaged(stored.file, "it was truncated while it was being read")
+    return rows
