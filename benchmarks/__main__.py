@@ -1,41 +1,54 @@
-"""Measures Tandem, its peers and an earlier Tandem, and rewrites the figures in docs/performance.md and README.md."""
+"""Measures Tandem, its peers and an earlier Tandem, and rewrites the figures in the docs and README.md."""
 
 import argparse
 import shutil
 import signal
 import sys
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from benchmarks import baseline, results
+from benchmarks import baseline, real_sizes, results
 from benchmarks.checks import WrongOutcomeError
 from benchmarks.comparison import FAILED, compare
-from benchmarks.peers.setup import MissingError
+from benchmarks.peers.setup import MissingError, gguf_file
 from benchmarks.report.pages import UNMEASURED, tables, write_report
 from benchmarks.rounds import progress
-from benchmarks.studies import hops, machine, mixed, scaling, stall
+from benchmarks.studies import distance, hops, long_beams, machine, mixed, resident, scaling, stall, start
 from benchmarks.systems.catalog import SYSTEMS, TANDEM, System
 from benchmarks.systems.process import REPOSITORY, SystemFailedError
 from benchmarks.theft import Theft
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import FILE_WORKLOADS, WORKLOADS, Workload
 from tandem_client import TandemError
 
-STUDIES = {"machine": machine, "mixed": mixed, "stall": stall, "hops": hops, "scaling": scaling}
+FILE_STUDIES = {"distance": distance, "long-beams": long_beams, "resident": resident, "start": start}
+STUDIES = {"machine": machine, "mixed": mixed, "stall": stall, "hops": hops, "scaling": scaling, **FILE_STUDIES}
+# These choose their own systems. Each takes the rounds, and gives its figures.
+STANDALONE: dict[str, Callable[[int], dict[str, Any]]] = {
+    **{name: partial(real_sizes.measure, workload) for name, workload in FILE_WORKLOADS.items()},
+    **{name: study.measure for name, study in STUDIES.items()},
+}
+GROUPS = {"real-sizes": list(FILE_WORKLOADS), "small-models": list(WORKLOADS)}
 
 
 def names_from(known: Collection[str]) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
         if unknown := [name for name in text.split(",") if name not in known]:
             raise argparse.ArgumentTypeError(f"no {unknown[0]!r}; choose from {', '.join(known)}")
-        return [name for name in known if name in text.split(",")]
+        chosen = {member for name in text.split(",") for member in GROUPS.get(name, [name])}
+        return [name for name in known if name in chosen]
 
     return parse
 
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    for flag, known in (("--workloads", [*WORKLOADS, *STUDIES]), ("--systems", list(SYSTEMS))):
-        parser.add_argument(flag, type=names_from(known), default=known, help=f"default: {','.join(known)}")
+    every = [*WORKLOADS, *STANDALONE]
+    described = f"default: {','.join(every)}; or the groups {' and '.join(GROUPS)}"
+    parser.add_argument("--workloads", type=names_from([*every, *GROUPS]), default=every, help=described)
+    described = f"for small-models; default: {','.join(SYSTEMS)}"
+    parser.add_argument("--systems", type=names_from(SYSTEMS), default=list(SYSTEMS), help=described)
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds after the warm-up; default: 5")
     parser.add_argument("--results", type=Path, default=REPOSITORY / "benchmarks" / "results.json", help="a JSON file")
     earlier = parser.add_mutually_exclusive_group()
@@ -78,6 +91,21 @@ def set_up(workloads: list[Workload], systems: list[System]) -> bool:
     return complete
 
 
+def make_files(names: list[str]) -> bool:
+    """Says whether the GGUF files that these workloads and studies read are all there."""
+    try:
+        for name in names:
+            if name in FILE_WORKLOADS:
+                real_sizes.set_up(FILE_WORKLOADS[name])
+            elif name in FILE_STUDIES:
+                for model, kind in FILE_STUDIES[name].FILES:
+                    gguf_file(model, kind)
+    except MissingError as error:
+        progress(f"A GGUF file is missing: {error}")
+        return False
+    return True
+
+
 def measure_workloads(workloads: list[Workload], systems: list[System], flags: argparse.Namespace) -> bool:
     """Saves each record as it is made, and says whether nothing failed or was slower than the baseline."""
     sound, theft, against_baseline = True, Theft(), {}
@@ -98,14 +126,14 @@ def measure_workloads(workloads: list[Workload], systems: list[System], flags: a
     return sound
 
 
-def measure_studies(studies: list[str], rounds: int, path: Path) -> bool:
+def measure_standalone(names: list[str], rounds: int, path: Path) -> bool:
     """Saves each record as it is made, and says whether nothing failed."""
     sound, theft = True, Theft()
-    for name in studies:
+    for name in names:
         progress(f"Measuring {name}")
         try:
-            results.save(path, name, rounds, STUDIES[name].measure(rounds))
-        except (WrongOutcomeError, SystemFailedError, TandemError) as error:
+            results.save(path, name, rounds, STANDALONE[name](rounds))
+        except (MissingError, WrongOutcomeError, SystemFailedError, TandemError) as error:
             progress(f"{name} failed: {error}")
             sound = False
         theft.warn(name)
@@ -122,11 +150,12 @@ def main() -> int:
         systems = baseline.with_baseline(systems, flags.commit)
     if not flags.report_only:
         # All of it first, so that no build runs between two timings.
-        complete = set_up(workloads, systems)
+        complete = set_up(workloads, systems) & make_files(flags.workloads)
         if flags.setup_only:
             return int(not complete)
         sound = measure_workloads(workloads, systems, flags)
-        sound &= measure_studies([name for name in flags.workloads if name in STUDIES], flags.rounds, flags.results)
+        standalone = [name for name in flags.workloads if name in STANDALONE]
+        sound &= measure_standalone(standalone, flags.rounds, flags.results)
     saved = results.load(flags.results)
     if not flags.baseline_only:
         selected = {name: record for name, record in saved.items() if name in flags.workloads}

@@ -24,10 +24,12 @@ def check(job: Job, outcome: Outcome) -> None:
     lengths = [len(ids) for ids in outcome.token_ids]
     if lengths != [job.new_tokens] * len(job.prompts):
         raise WrongOutcomeError(f"wanted {len(job.prompts)} outputs of {job.new_tokens} tokens, got {lengths}")
-    if job.stream and len(outcome.arrivals) != job.new_tokens:
-        raise WrongOutcomeError(f"{len(outcome.arrivals)} of {job.new_tokens} tokens were streamed")
-    if job.stream and outcome.arrivals[0] == outcome.arrivals[-1]:
-        raise WrongOutcomeError("the stream came in one piece")
+    if not job.stream:
+        return
+    if (streamed := [len(times) for times in outcome.arrivals]) != lengths:
+        raise WrongOutcomeError(f"{sum(streamed)} of {sum(lengths)} tokens were streamed")
+    if any(times[0] == times[-1] for times in outcome.arrivals):
+        raise WrongOutcomeError("a stream came in one piece")
 
 
 def word_error_rate(scripts: list[str], transcripts: list[str]) -> float:

@@ -14,7 +14,7 @@ from benchmarks.peers.setup import MissingError
 from benchmarks.rounds import alternate, progress
 from benchmarks.systems.catalog import System
 from benchmarks.systems.process import SystemFailedError
-from benchmarks.workloads import Workload, rate
+from benchmarks.workloads import Workload, prompt_rate, rate
 from tandem_client import TandemError
 
 MISSING, FAILED = "missing", "failed"
@@ -46,17 +46,23 @@ def compare(workloads: list[Workload], systems: list[System], rounds: int) -> It
                 yield workload.name, absent | unable | measure(workload, able, rounds)
 
 
-def measure(workload: Workload, systems: Mapping[str, Runner], rounds: int) -> dict[str, Entry]:
+def measure(
+    workload: Workload, systems: Mapping[str, Runner], rounds: int, reference: str = REFERENCE
+) -> dict[str, Entry]:
+    """`reference` names the system whose tokens the others' are compared with."""
     outcomes: dict[str, list[Outcome]] = {name: [] for name in systems}
     failed: dict[str, Entry] = {}
     with tempfile.TemporaryDirectory() as folder:
         warm_up = workload.job("warm-up", Path(folder))
         jobs = [warm_up if warm_up.clips else replace(warm_up, new_tokens=WARM_UP_TOKENS)]
         jobs += [workload.job(str(number), Path(folder)) for number in range(rounds)]
+        touches = [workload.touch(str(number), Path(folder)) for number in range(len(jobs))]
         for number, name in alternate(list(systems), len(jobs)):
             if name in failed:
                 continue
             try:
+                # A virtual machine may have taken the pages of a system that was stopped.
+                systems[name].run(touches[number])
                 outcome = systems[name].run(jobs[number])
                 check(jobs[number], outcome)
             except (WrongOutcomeError, SystemFailedError, TandemError) as error:
@@ -65,10 +71,12 @@ def measure(workload: Workload, systems: Mapping[str, Runner], rounds: int) -> d
             if number:
                 outcomes[name].append(outcome)
                 figure = f"{rate(jobs[number], outcome):8.1f} {workload.unit}"
+                if workload.stream:
+                    figure += f"{prompt_rate(jobs[number], outcome):8.1f} prompt tokens/s"
                 progress(f"{workload.name} {number}/{rounds}  {name:20}{figure}  ({outcome.seconds:.2f} s)")
-    reference = None if REFERENCE in failed else outcomes.get(REFERENCE)
+    wanted = None if reference in failed else outcomes.get(reference)
     return {
-        name: failed.get(name) or {"about": system.about, **_figures(jobs[1:], outcomes[name], reference)}
+        name: failed.get(name) or {"about": system.about, **_figures(jobs[1:], outcomes[name], wanted)}
         for name, system in systems.items()
     }
 
@@ -76,6 +84,10 @@ def measure(workload: Workload, systems: Mapping[str, Runner], rounds: int) -> d
 def _figures(jobs: list[Job], outcomes: list[Outcome], reference: list[Outcome] | None) -> Entry:
     pairs = list(zip(jobs, outcomes, strict=True))
     entry: Entry = {"rates": [rate(job, outcome) for job, outcome in pairs]}
+    if jobs[0].stream:
+        entry["prompt_rates"] = [prompt_rate(job, outcome) for job, outcome in pairs]
+    if outcomes[0].flash_attention:
+        entry["flash_attention"] = outcomes[0].flash_attention
     if jobs[0].clips:
         entry["word_errors"] = statistics.mean(word_error_rate(job.scripts, got.transcripts) for job, got in pairs)
     elif reference:

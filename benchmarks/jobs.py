@@ -10,12 +10,14 @@ class Job:
 
     new_tokens: int
     beams: int = 1
-    # Set for a lone request whose decoding is timed apart from its prefill.
+    # Set where decoding is timed apart from the prompts.
     stream: bool = False
     prompts: list[list[int]] = field(default_factory=list)
     # Files of float32 samples in numpy's format, and what is said in each.
     clips: list[str] = field(default_factory=list)
     scripts: list[str] = field(default_factory=list)
+    # Keeps Tandem's prefix cache from knowing prompts that it has seen under another salt.
+    cache_salt: str | None = None
 
 
 @dataclass
@@ -23,9 +25,12 @@ class Outcome:
     seconds: float
     token_ids: list[list[int]]
     transcripts: list[str] = field(default_factory=list)
-    # For a stream: when each token arrived, in seconds.
-    arrivals: list[float] = field(default_factory=list)
+    # For each stream: when each of its tokens arrived, in seconds.
+    arrivals: list[list[float]] = field(default_factory=list)
     cached_tokens: int = 0
+    logprobs: list[list[float]] = field(default_factory=list)
+    # From llama.cpp: the settings that it found faster.
+    flash_attention: str = ""
 
 
 class Runner(Protocol):

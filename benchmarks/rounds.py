@@ -2,7 +2,8 @@
 
 import statistics
 import sys
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -13,6 +14,20 @@ def alternate(items: Sequence[Item], rounds: int) -> Iterator[tuple[int, Item]]:
     for number in range(rounds):
         for item in reversed(items) if number % 2 else items:
             yield number, item
+
+
+def fastest(trials: Mapping[Item, Callable[[], object]], rounds: int, seconds: float) -> Item:
+    """The item whose trial has the least median time. No round but the first starts after `seconds`."""
+    times: dict[Item, list[float]] = {item: [] for item in trials}
+    deadline, current = time.perf_counter() + seconds, 0
+    for number, item in alternate(list(trials), rounds):
+        start = time.perf_counter()
+        if number > current and start > deadline:
+            break
+        current = number
+        trials[item]()
+        times[item].append(time.perf_counter() - start)
+    return min(times, key=lambda item: statistics.median(times[item]))
 
 
 def medians(samples: Sequence[dict[str, float]]) -> dict[str, float]:

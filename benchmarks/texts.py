@@ -2,9 +2,13 @@
 
 import random
 from functools import cache
+from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
+
+# Ordinary English, for scoring.
+PROSE = (Path(__file__).parent / "features" / "prose.txt").read_text()
 
 _SUBJECTS = "farmer teacher doctor student captain musician engineer woman officer president manager driver"
 _VERBS = "carried opened painted discovered delivered examined followed remembered described visited wanted finished"
@@ -25,12 +29,16 @@ def prompt(model: str, length: int, rng: random.Random, task: str = "") -> list[
     """Exactly `length` ids, the tokenizer's own special tokens included."""
     # The number comes early, so that no two prompts share a first block of cache.
     text = f"{task}Report {rng.randrange(10**7, 10**8)}. " + " ".join(sentence(rng) for _ in range(length // 8))
-    tokenizer = _tokenizer(model)
-    tokenizer.enable_truncation(length)
-    ids: list[int] = tokenizer.encode(text).ids
+    ids = encode(model, text, length)
     if len(ids) != length:
         raise ValueError(f"made a prompt of {len(ids)} tokens, not {length}")
     return ids
+
+
+def encode(model: str, text: str, most_tokens: int = 2**20) -> list[int]:
+    tokenizer = _tokenizer(model)
+    tokenizer.enable_truncation(most_tokens)
+    return list(tokenizer.encode(text).ids)
 
 
 @cache

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.features.common import MODEL, PROSE
+from benchmarks.features.common import MODEL
+from benchmarks.texts import PROSE
 from engine_service.kernels.cpu.build import supported_instruction_sets
 from tandem_client import Client
 from tests.support import services

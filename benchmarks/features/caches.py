@@ -3,8 +3,9 @@
 import itertools
 import statistics
 
-from benchmarks.features.common import MODEL, PROSE, alternate, served, token_ids
+from benchmarks.features.common import MODEL, alternate, served, token_ids
 from benchmarks.ratios import Ratio
+from benchmarks.texts import PROSE
 from tests.support.engines import start_engine
 
 _PREFIX_TOKENS = 2000

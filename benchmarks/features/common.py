@@ -3,15 +3,14 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from benchmarks import rounds
+from benchmarks.texts import PROSE
 from tandem_client import Client
 from tests.support import services
 
 MODEL, LARGER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-PROSE = (Path(__file__).parent / "prose.txt").read_text()
 PARAGRAPHS = PROSE.strip().split("\n\n")
 ROUNDS = 5
 

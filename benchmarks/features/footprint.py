@@ -6,7 +6,9 @@ import time
 import psutil
 from huggingface_hub.constants import HF_HOME
 
-from benchmarks.features.common import MODEL, PROSE, token_ids
+from benchmarks.features.common import MODEL, token_ids
+from benchmarks.memory import settled_resident_bytes
+from benchmarks.texts import PROSE
 from engine_service.weights.formats import open_weights
 from tandem.checkpoint import find_checkpoint
 from tandem.v1 import generation_pb2, generation_pb2_grpc
@@ -29,7 +31,7 @@ def _measure_model(model: str, label: str) -> dict[str, float]:
                         generation_pb2.GetModelInfoRequest()
                     )
                 front = psutil.Process(address.process.pid)
-                resident = sum(process.memory_info().rss for process in (front, *front.children(recursive=True)))
+                resident = settled_resident_bytes([front, *front.children(recursive=True)])
     figures[f"Resident memory of both processes, less weights and cache, {label} (MB)"] = (
         resident - weights - info.load.cache_bytes
     ) / 1e6

@@ -1,15 +1,12 @@
 """The host's own work, on a model so small that its forward pass is next to nothing."""
 
 import statistics
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-import transformers
 
+from benchmarks.empty_model import empty_model
 from engine_service.intake.intake import Intake
 from engine_service.loop.engine import Engine
 from engine_service.loop.task import Report
@@ -18,20 +15,10 @@ from engine_service.server.responses import add_reports
 from tandem.settings.engine import Device, EngineSettings
 from tandem.v1 import engine_pb2, generation_pb2, generation_pb2_grpc
 from tests.support import services
-from tests.support.tiny import VOCAB_SIZE, byte_level_tokenizer
 
 SEQUENCES, PROMPT_TOKENS, NEW_TOKENS = 256, 128, 256
 _CACHE_TOKENS = SEQUENCES * (PROMPT_TOKENS + NEW_TOKENS + 32)
 _CONFIG: Any = {"max_new_tokens": NEW_TOKENS, "eos_token_id": {}}
-
-
-@contextmanager
-def empty_model() -> Iterator[str]:
-    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    with tempfile.TemporaryDirectory() as folder:
-        transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=VOCAB_SIZE, **shape)).save_pretrained(folder)
-        byte_level_tokenizer().save_pretrained(folder)
-        yield folder
 
 
 def prompt(number: int) -> list[int]:

@@ -34,4 +34,4 @@ class Runner:
             options["include_prompt_in_result"] = False
             results = self._model.generate_batch(prompts, max_length=job.new_tokens, **options)
             outputs = [result.sequences_ids[0] for result in results]
-        return Outcome(time.perf_counter() - start, outputs, arrivals=arrivals)
+        return Outcome(time.perf_counter() - start, outputs, arrivals=[arrivals])

@@ -1,61 +1,82 @@
-"""llama.cpp through its C interface: the batches that its server would form, without the HTTP and the samplers."""
+"""llama.cpp without its HTTP and its samplers, and with the better of flash attention on and off for each phase."""
 
-import platform
 import time
-from pathlib import Path
+from dataclasses import dataclass
+from functools import partial
 
 import llama_cpp
-import numpy as np
 
 from benchmarks.jobs import Job, Outcome
+from benchmarks.peers.llama_cpp_context import Context, load_model
+from benchmarks.rounds import fastest
+
+# Room for a job's new tokens, which are fewer in the warm-up that makes the contexts.
+_NEW_TOKENS = 128
+_TRIAL_STEPS = 4
+
+
+@dataclass
+class _Phases:
+    """The context for each. Flash attention is fixed for a context's life, and changes the layout of its cache."""
+
+    prompt: Context
+    decoding: Context
+
+    def __str__(self) -> str:
+        prompt, decoding = ("on" if each.flash_attention else "off" for each in (self.prompt, self.decoding))
+        return f"{prompt} for prompts, {decoding} for decoding"
 
 
 class Runner:
     def __init__(self, model: str, weights: str, threads: int) -> None:
-        llama_cpp.llama_backend_init()
+        self._model, self._threads = load_model(model), threads
         features = llama_cpp.llama_print_system_info().decode()
-        if platform.machine() == "x86_64" and "AVX2 = 1" not in features:
-            raise SystemExit(f"This build of llama.cpp lacks AVX2, so it is no fair peer: {features}")
         vectors = [name for name in ("AVX2", "AVX512", "AVX512_VNNI", "NEON") if f" {name} = 1" in features]
         self.about = f"as in llama-cpp-python {llama_cpp.__version__}, {' '.join(vectors)}"
-        self._model = llama_cpp.llama_model_load_from_file(bytes(Path(model)), llama_cpp.llama_model_default_params())
-        if not self._model:
-            raise SystemExit(f"llama.cpp cannot load {model}")
-        self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
-        self._threads = threads
-        self._contexts: dict[int, llama_cpp.llama_context_p] = {}
+        self._phases: dict[tuple[int, int], _Phases] = {}
 
     def run(self, job: Job) -> Outcome:
-        context = self._context(len(job.prompts))
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
-        batch = llama_cpp.llama_batch_init(sum(map(len, job.prompts)), 0, 1)
-        sequences, arrivals = [list(prompt) for prompt in job.prompts], []
-        start = time.perf_counter()
-        for step in range(job.new_tokens):
-            last_rows, row = [], 0
-            for index, tokens in enumerate(sequences):
-                for position in range(len(tokens) - 1 if step else 0, len(tokens)):
-                    batch.token[row], batch.pos[row] = tokens[position], position
-                    batch.n_seq_id[row], batch.seq_id[row][0] = 1, index
-                    batch.logits[row] = position == len(tokens) - 1
-                    row += 1
-                last_rows.append(row - 1)
-            batch.n_tokens = row
-            if status := llama_cpp.llama_decode(context, batch):
-                raise SystemExit(f"llama_decode returned {status}")
-            for tokens, last in zip(sequences, last_rows, strict=True):
-                logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, last), (self._vocabulary,))
-                tokens.append(int(logits.argmax()))
-            arrivals.append(time.perf_counter() - start)
-        llama_cpp.llama_batch_free(batch)
-        outputs = [tokens[len(prompt) :] for tokens, prompt in zip(sequences, job.prompts, strict=True)]
-        return Outcome(arrivals[-1], outputs, arrivals=arrivals)
+        shape = len(job.prompts), max(map(len, job.prompts))
+        if shape not in self._phases:
+            self._phases[shape] = self._choose(job.prompts, *shape)
+        phases = self._phases[shape]
+        # Untimed, so that neither phase pays for the other's setting.
+        if phases.decoding is not phases.prompt and phases.decoding.prompts != job.prompts:
+            phases.decoding.read(job.prompts)
 
-    def _context(self, sequences: int) -> llama_cpp.llama_context_p:
-        """Sized to the job, as a server's slots would be. The warm-up makes it."""
-        if sequences not in self._contexts:
-            settings = llama_cpp.llama_context_default_params()
-            settings.n_ctx, settings.n_seq_max = 256 * sequences, sequences
-            settings.n_threads = settings.n_threads_batch = self._threads
-            self._contexts[sequences] = llama_cpp.llama_init_from_model(self._model, settings)
-        return self._contexts[sequences]
+        _touch(phases.prompt)
+        start = time.perf_counter()
+        steps = [phases.prompt.read(job.prompts)]
+        arrivals = [time.perf_counter() - start]
+
+        _touch(phases.decoding)
+        start = time.perf_counter() - arrivals[0]
+        while len(steps) < job.new_tokens:
+            steps.append(phases.decoding.step(steps[-1]))
+            arrivals.append(time.perf_counter() - start)
+        outputs = [list(tokens) for tokens in zip(*steps, strict=True)]
+        return Outcome(arrivals[-1], outputs, arrivals=[arrivals] * len(outputs), flash_attention=str(phases))
+
+    def _choose(self, prompts: list[list[int]], sequences: int, length: int) -> _Phases:
+        """Tries both settings on the job itself, in contexts sized to it, as a server's slots would be."""
+        contexts = [Context(self._model, self._threads, sequences, length + _NEW_TOKENS, on) for on in (True, False)]
+        for context in contexts:
+            context.read([prompt[:1] for prompt in prompts])
+        return _Phases(
+            prompt=fastest({each: partial(each.read, prompts) for each in contexts}, rounds=5, seconds=25),
+            decoding=fastest({each: partial(_decode, each, _TRIAL_STEPS) for each in contexts}, rounds=15, seconds=8),
+        )
+
+
+def _decode(context: Context, steps: int) -> None:
+    """Leaves only the prompts in the cache."""
+    context.rewind()
+    tokens = [prompt[-1] for prompt in context.prompts]
+    for _ in range(steps):
+        tokens = context.step(tokens)
+    context.rewind()
+
+
+def _touch(context: Context) -> None:
+    """One step reads all the weights and the cache."""
+    _decode(context, 1)

@@ -45,4 +45,4 @@ class Runner:
             while request.can_read():
                 tokens += [token for output in request.read().values() for token in output.generated_ids]
             arrivals += [time.perf_counter() - start] * (len(tokens) - len(arrivals))
-        return Outcome(time.perf_counter() - start, [tokens], arrivals=arrivals)
+        return Outcome(time.perf_counter() - start, [tokens], arrivals=[arrivals])

@@ -1,25 +1,26 @@
 """The tables that compare systems."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from benchmarks.report.markdown import NOT_RUN, figure, table
 from benchmarks.report.standings import rates_of, standing, standings
 from benchmarks.results import Results
-from benchmarks.systems.catalog import PRECISIONS, SYSTEMS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.systems.catalog import LLAMA_CPP, PRECISIONS, SYSTEMS
+from benchmarks.workloads import FILE_WORKLOADS, WORKLOADS
 
 
-def conditions(results: Results) -> str:
+def conditions(results: Results, names: Iterable[str]) -> str:
     """Names the processor, and says which figures are whose if the runs differ."""
     groups: dict[tuple[str, int], list[str]] = {}
-    for name, record in results.items():
-        groups.setdefault((record["processor"], record["rounds"]), []).append(f"`{name}`")
+    for name in names:
+        if record := results.get(name):
+            groups.setdefault((record["processor"], record["rounds"]), []).append(f"`{name}`")
     return " ".join(
         f"Measured on {processor}, in {rounds} round{'s' * (rounds > 1)}"
-        + (f": {', '.join(names)}." if len(groups) > 1 else ".")
-        for (processor, rounds), names in groups.items()
+        + (f": {', '.join(members)}." if len(groups) > 1 else ".")
+        for (processor, rounds), members in groups.items()
     )
 
 
@@ -36,7 +37,7 @@ def headline(results: Results) -> str:
                 cells += [figure(statistics.median(own)) if own else NOT_RUN, "no comparison"]
         rows.append(cells)
     heading = ["Workload", *(cell for name in PRECISIONS for cell in (f"`{name}`", "Against the best peer (spread)"))]
-    return f"{table(heading, rows)}\n\n{conditions(compared)}"
+    return f"{table(heading, rows)}\n\n{conditions(results, WORKLOADS)}"
 
 
 def ratios(results: Results) -> str:
@@ -51,7 +52,7 @@ def ratios(results: Results) -> str:
         for each in standings(results)
     )
     heading = ["Workload", "Precision", "Tandem", "Best peer", "Ratio (spread)"]
-    return f"{conditions(results)}\n\n{table(heading, rows)}"
+    return f"{conditions(results, WORKLOADS)}\n\n{table(heading, rows)}"
 
 
 def rates(results: Results) -> str:
@@ -73,11 +74,22 @@ def outputs(results: Results) -> str:
 
 def versions(results: Results) -> str:
     found: dict[str, set[str]] = {}
-    for workload in WORKLOADS.keys() & results.keys():
+    for workload in results.keys() & {*WORKLOADS, *FILE_WORKLOADS}:
         for name, entry in results[workload]["figures"].items():
             if "about" in entry:
-                found.setdefault(SYSTEMS[name].product, set()).add(entry["about"])
+                product = SYSTEMS[name].product if workload in WORKLOADS else name
+                found.setdefault(product, set()).add(entry["about"])
     return table(["System", "Version"], ([product, "; ".join(sorted(found[product]))] for product in sorted(found)))
+
+
+def flash_attention(results: Results) -> str:
+    rows = (
+        [workload, system, entry.get("flash_attention", "on; off was not tried")]
+        for workload in (*FILE_WORKLOADS, *WORKLOADS)
+        for system, entry in results.get(workload, {}).get("figures", {}).items()
+        if system.startswith(LLAMA_CPP) and "rates" in entry
+    )
+    return table(["Workload", "System", "Flash attention"], rows)
 
 
 def _by_system(results: Results, cell: Callable[[dict[str, Any]], str]) -> str:

@@ -32,6 +32,11 @@ class Shape:
         """Those that every decoding step reads."""
         return self.layer_weights + self.vocabulary * self.hidden
 
+    @property
+    def cached_values(self) -> int:
+        """The numbers in one token's keys and values."""
+        return 2 * self.layers * self.key_width
+
     def operations(self, prompt_tokens: int, new_tokens: int) -> int:
         """Multiplications and additions. The last token is not fed back, and only new tokens need logits."""
         rows = prompt_tokens + new_tokens - 1

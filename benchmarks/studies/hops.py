@@ -27,7 +27,8 @@ class BareEngine:
     def run(self, job: Job) -> Outcome:
         with self._server.process.thawed():
             self._stub.GetModelInfo(GetModelInfoRequest(), timeout=CALL_TIMEOUT_SECONDS)
-            outcome, unfinished = Outcome(0.0, [[] for _ in job.prompts]), len(job.prompts)
+            outcome = Outcome(0.0, [[] for _ in job.prompts], arrivals=[[] for _ in job.prompts])
+            unfinished = len(job.prompts)
             start = time.perf_counter()
             requests = (_submission(handle, prompt, job) for handle, prompt in enumerate(job.prompts))
             for reply in self._stub.Connect(requests, timeout=CALL_TIMEOUT_SECONDS):
@@ -37,7 +38,7 @@ class BareEngine:
                         raise SystemFailedError(str(update.failure))
                     tokens = [token for output in update.response.outputs for token in output.token_ids]
                     outcome.token_ids[update.handle] += tokens
-                    outcome.arrivals += [outcome.seconds] * len(tokens)
+                    outcome.arrivals[update.handle] += [outcome.seconds] * len(tokens)
                     outcome.cached_tokens += update.response.usage.cached_tokens
                     unfinished -= update.last
                 if not unfinished:

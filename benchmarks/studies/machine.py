@@ -12,20 +12,25 @@ from benchmarks.systems.process import SystemFailedError, core_count
 from benchmarks.workloads import NEW_TOKENS, PROMPT_TOKENS, SMOLLM, SMOLLM_360M, WORKLOADS
 
 
-def measure(rounds: int) -> dict[str, Any]:
+def peaks(samples: int) -> dict[str, float]:
+    """A second's `bytes`, and operations in `float32` and `int8`."""
     with tempfile.TemporaryDirectory() as folder:
         probe, source = Path(folder, "probe"), Path(__file__).with_name("probe.cpp")
         flags = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
         try:
             subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", probe], check=True)
-            samples = [json.loads(subprocess.check_output([probe, str(core_count())])) for _ in range(rounds)]
+            seen = [json.loads(subprocess.check_output([probe, str(core_count())])) for _ in range(samples)]
         except (OSError, subprocess.CalledProcessError) as error:
             raise SystemFailedError(str(error)) from error
+    # A ceiling is the best that was seen, not the median.
+    return {key: max(sample[key] for sample in seen) for key in seen[0]}
+
+
+def measure(rounds: int) -> dict[str, Any]:
     work = {}
     for name, workload in WORKLOADS.items():
         if workload.model in (SMOLLM, SMOLLM_360M) and workload.beams == 1:
             shape = Shape.of(workload.model)
             operations = shape.operations(PROMPT_TOKENS, NEW_TOKENS) / NEW_TOKENS
             work[name] = {"weights": shape.weights} if workload.stream else {"operations": operations}
-    # A ceiling is the best that was seen, not the median.
-    return {"peaks": {key: max(sample[key] for sample in samples) for key in samples[0]}, "work_a_token": work}
+    return {"peaks": peaks(rounds), "work_a_token": work}

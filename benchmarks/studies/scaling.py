@@ -11,6 +11,7 @@ import psutil
 from benchmarks import texts
 from benchmarks.checks import check
 from benchmarks.jobs import Job
+from benchmarks.memory import resident_bytes, settled_resident_bytes
 from benchmarks.rounds import alternate, medians, progress
 from benchmarks.studies.arithmetic import Shape
 from benchmarks.systems.tandem import start_tandem
@@ -40,7 +41,8 @@ def _run(requests: int, prompt_tokens: int) -> dict[str, float]:
     with start_tandem(SMOLLM, "exact", CACHE_TOKENS) as tandem, ThreadPoolExecutor(1) as watcher:
         tandem.run(warm_up)
         processes, finished = tandem.server.process.family(), threading.Event()
-        idle = _resident_bytes(processes)
+        with tandem.server.process.thawed():
+            idle = settled_resident_bytes(processes)
         peak = watcher.submit(_peak_bytes, processes, finished)
         try:
             outcome = tandem.run(job)
@@ -61,9 +63,5 @@ def _run(requests: int, prompt_tokens: int) -> dict[str, float]:
 def _peak_bytes(processes: list[psutil.Process], finished: threading.Event) -> int:
     peak = 0
     while not finished.wait(SAMPLING_SECONDS):
-        peak = max(peak, _resident_bytes(processes))
-    return max(peak, _resident_bytes(processes))
-
-
-def _resident_bytes(processes: list[psutil.Process]) -> int:
-    return sum(process.memory_info().rss for process in processes)
+        peak = max(peak, resident_bytes(processes))
+    return max(peak, resident_bytes(processes))

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -14,7 +15,7 @@ from benchmarks.jobs import Job, Outcome
 from benchmarks.speech import SAMPLE_RATE
 from benchmarks.systems.process import Process
 from benchmarks.workloads import WHISPER
-from tandem_client import Audio, Client
+from tandem_client import Audio, Client, Result
 
 # Room for a whole workload with no preemption. The default would take much of the memory that the peers need.
 CACHE_TOKENS, SPEECH_CACHE_TOKENS = 8192, 32768
@@ -32,39 +33,54 @@ def start_server(command: str, model: str, precision: str, cache_tokens: int = C
     """`command` is serve or engine. The server is handed over frozen."""
     flags = ["--port", "0", "--device", "cpu", "--precision", precision, "--cache-tokens", str(cache_tokens)]
     with closing(Process([sys.executable, "-m", "tandem", command, model, *flags])) as process:
-        while " is serving " not in (line := process.read_line()):
-            pass
+        address = announced_address(process)
         process.freeze()
-        yield Server(process, line.split()[-1])
+        yield Server(process, address)
+
+
+def announced_address(process: Process) -> str:
+    """Waits until the process is serving."""
+    while " is serving " not in (line := process.read_line()):
+        pass
+    return line.split()[-1]
 
 
 class Tandem:
     def __init__(self, server: Server, client: Client) -> None:
-        self.server, self._client = server, client
+        self.server, self.client = server, client
         with server.process.thawed():
             self.about = f"{version('tandem-llm')}, {client.info().runtime.get('kernels', '')}"
 
     def run(self, job: Job) -> Outcome:
         with self.server.process.thawed():
             # Untimed: lets both services wake, and reconnects if the channel has gone idle.
-            self._client.info()
+            self.client.info()
             return self._stream(job) if job.stream else self._batch(job)
 
     def _stream(self, job: Job) -> Outcome:
-        (prompt,) = job.prompts
-        arrivals: list[float] = []
-        start = time.perf_counter()
-        stream = self._client.stream(prompt, max_new_tokens=job.new_tokens, eos_token_id=[])
-        for chunk in stream:
-            arrivals += [time.perf_counter() - start] * len(chunk.token_ids)
-        seconds, result = time.perf_counter() - start, stream.result()
-        return Outcome(seconds, [result.token_ids], arrivals=arrivals, cached_tokens=result.usage.cached_tokens)
+        def follow(prompt: list[int]) -> tuple[Result, list[float]]:
+            arrivals: list[float] = []
+            stream = self.client.stream(prompt, max_new_tokens=job.new_tokens, eos_token_id=[], **salt)
+            for chunk in stream:
+                arrivals += [time.perf_counter() - start] * len(chunk.token_ids)
+            return stream.result(), arrivals
+
+        salt: dict[str, Any] = {"cache_salt": job.cache_salt} if job.cache_salt else {}
+        with ThreadPoolExecutor(len(job.prompts)) as readers:
+            start = time.perf_counter()
+            streams = list(readers.map(follow, job.prompts))
+        return Outcome(
+            time.perf_counter() - start,
+            [result.token_ids for result, _ in streams],
+            arrivals=[arrivals for _, arrivals in streams],
+            cached_tokens=sum(result.usage.cached_tokens for result, _ in streams),
+        )
 
     def _batch(self, job: Job) -> Outcome:
         prompts = job.prompts or [Audio(np.load(path), SAMPLE_RATE) for path in job.clips]
         options: dict[str, Any] = {"language": "en", "early_stopping": True} if job.clips else {"eos_token_id": []}
         start = time.perf_counter()
-        results = self._client.generate_batch(prompts, max_new_tokens=job.new_tokens, num_beams=job.beams, **options)
+        results = self.client.generate_batch(prompts, max_new_tokens=job.new_tokens, num_beams=job.beams, **options)
         return Outcome(
             time.perf_counter() - start,
             [result.token_ids for result in results],

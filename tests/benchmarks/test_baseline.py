@@ -113,6 +113,7 @@ def test_an_unknown_revision_is_refused(run, capsys):
 def test_the_baseline_is_saved_but_stays_out_of_the_docs_and_their_figures(run, tmp_path):
     page = tmp_path / "docs" / "performance.md"
     page.parent.mkdir()
+    page.with_name("measurements.md").touch()
     page.write_text("".join(f"<!-- {name} --><!-- /{name} -->" for name in ("ratios", "rates", "versions")))
     results.save(tmp_path / "results.json", "single against the baseline", 7, {})
     assert run([0.5]) == 0

@@ -11,6 +11,7 @@ from benchmarks import results
 from benchmarks.report.pages import UNMEASURED, tables, write_report
 from benchmarks.systems.process import REPOSITORY
 
+PAGES = ("performance.md", "measurements.md")
 README = "Before\n<!-- headline -->\nstale\n<!-- /headline -->\nAfter\n"
 
 
@@ -28,7 +29,25 @@ def case(requests: int, operations: float, seconds: float) -> dict[str, float]:
     return {"requests": requests, "operations": operations, "seconds": seconds, **sizes}
 
 
+def pages(root: Path) -> str:
+    return "".join((root / "docs" / page).read_text() for page in PAGES)
+
+
 RESULTS = {
+    "1.7b-batch": record(
+        {
+            "Tandem": timed(100, 110, 120, 90, 100) | {"prompt_rates": [300] * 5, "shared_tokens": 0.5},
+            "llama.cpp": timed(95) | {"prompt_rates": [75] * 5, "flash_attention": "on for prompts, off for decoding"},
+            "memory": {"bandwidth": 30e9, "file": 1e9, "cache": 0.2e9},
+        }
+    )
+    | {"processor": "4 cores of Slide Rule"},
+    "distance": record({"A-Q4_0": {"tokens": 2000, "tandem": 0.01, "flash_on": 0.03, "flash_off": 0.02}}),
+    "long-beams": record({"one": [0.02] * 5, "beams": [0.03] * 5}),
+    "resident": record(
+        {"overhead": 3e8, "files": {"A-Q4_0": {"file": 1e9, "cache": 5e7, "steady": 1.4e9, "peak": 1.55e9}}}
+    ),
+    "start": record({"serving": [5, 7, 6], "first_token": [6, 9, 7]}),
     "single": record(
         {
             "tandem-exact": timed(90, 130, 140, 130, 130),
@@ -68,7 +87,8 @@ RESULTS = {
 @pytest.fixture
 def root(tmp_path: Path) -> Path:
     (tmp_path / "docs").mkdir()
-    shutil.copy(REPOSITORY / "docs" / "performance.md", tmp_path / "docs")
+    for page in PAGES:
+        shutil.copy(REPOSITORY / "docs" / page, tmp_path / "docs")
     (tmp_path / "README.md").write_text(README)
     return tmp_path
 
@@ -88,25 +108,38 @@ def root(tmp_path: Path) -> Path:
         "| 4 of 256 tokens | 1 |\n",
         "| 90.0 | 100 | 90% |\n",
         "Measured on 2 cores of Abacus, in 5 rounds.",
+        "| 1.7B Q4_K_M, 8 prompts of 128 | 300 | 75.0 | 4.00× (4.00–4.00) | 100 | 95.0 | 1.05× (0.95–1.26), level |",
+        "| 1.7b-batch | 1.00 | 0.20 | 30.0 | 200 | 50% (45%–60%) |",
+        "| 1.7b-batch | llama.cpp | on for prompts, off for decoding |",
+        "| A-Q4_0 | 2,000 | 0.0100 | 0.0300 | 0.0200 |",
+        "| 20.0 ms | 30.0 ms | 1.50× (1.50–1.50) |",
+        "| A-Q4_0 | 1,000 MB | 50 MB | 1,400 MB (105%) | 1,550 MB (120%) |",
+        "| 6.0 s (5.0–7.0) | 7.0 s (6.0–9.0) |",
     ],
 )
 def test_the_page_shows_wins_losses_and_absences(root: Path, row: str) -> None:
     write_report(RESULTS, root)
-    assert row in (root / "docs" / "performance.md").read_text()
+    assert row in pages(root)
 
 
 def test_only_the_marked_regions_change(root: Path) -> None:
-    page = root / "docs" / "performance.md"
     write_report({}, root)
-    blank = page.read_text()
+    blank = pages(root)
     assert blank.count(UNMEASURED) == len(tables({}))
     write_report(RESULTS, root)
-    assert UNMEASURED not in page.read_text()
+    assert UNMEASURED not in pages(root)
     readme = (root / "README.md").read_text()
     assert readme.startswith("Before\n<!-- headline -->\n|") and readme.endswith("<!-- /headline -->\nAfter\n")
     assert "stale" not in readme and "1.30× (0.90–1.40) llama.cpp, level" in readme and "Abacus" in readme
     write_report({}, root)
-    assert page.read_text() == blank
+    assert pages(root) == blank
+
+
+def test_the_headline_leads_with_real_sizes_and_names_the_processor_of_each_table(root: Path) -> None:
+    write_report(RESULTS, root)
+    readme = (root / "README.md").read_text()
+    places = [readme.index(text) for text in ("1.7B Q4_K_M", "Slide Rule", "| single", "Abacus")]
+    assert places == sorted(places)
 
 
 def test_a_readme_without_markers_is_left_alone(root: Path) -> None:

@@ -1,0 +1,51 @@
+"""The tables of the workloads on GGUF files."""
+
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks.ratios import FASTER, Ratio
+from benchmarks.report.markdown import figure, table
+from benchmarks.report.peer_tables import conditions
+from benchmarks.results import Results
+from benchmarks.systems.catalog import LLAMA_CPP, TANDEM
+from benchmarks.workloads import FILE_WORKLOADS, FileWorkload
+
+
+def real_sizes(results: Results) -> str:
+    rows = (
+        [workload.label, *_phase(figures, "prompt_rates"), *_phase(figures, "rates")]
+        for workload, figures in _measured(results)
+    )
+    against = [LLAMA_CPP, "Ratio (spread)"]
+    heading = ["SmolLM2, in tokens/s", "Prompt: Tandem", *against, "Decoding: Tandem", *against]
+    return f"{table(heading, rows)}\n\n{conditions(results, FILE_WORKLOADS)}"
+
+
+def memory_limit(results: Results) -> str:
+    rows = []
+    for workload, figures in _measured(results):
+        memory, rates = figures["memory"], figures[TANDEM]["rates"]
+        limit = workload.requests * memory["bandwidth"] / (memory["file"] + memory["cache"])
+        share = Ratio.of(rates, [limit] * len(rates))
+        sizes = [f"{memory[part] / 1e9:.2f}" for part in ("file", "cache")]
+        reached = f"{share.median:.0%} ({share.low:.0%}–{share.high:.0%})"
+        rows.append([workload.name, *sizes, figure(memory["bandwidth"] / 1e9), figure(limit), reached])
+    heading = ["Workload", "File, GB", "Cache, GB", "Bandwidth, GB/s", "Limit, tokens/s", "Tandem's share (spread)"]
+    return table(heading, rows)
+
+
+def same_tokens(results: Results) -> str:
+    rows = ([workload.name, f"{figures[TANDEM]['shared_tokens']:.0%}"] for workload, figures in _measured(results))
+    return table(["Workload", "Tandem's tokens before it first differs from llama.cpp"], rows)
+
+
+def _measured(results: Results) -> Iterator[tuple[FileWorkload, dict[str, Any]]]:
+    return ((workload, results[name]["figures"]) for name, workload in FILE_WORKLOADS.items() if name in results)
+
+
+def _phase(figures: dict[str, Any], key: str) -> list[str]:
+    own, peer = figures[TANDEM][key], figures[LLAMA_CPP][key]
+    ratio = Ratio.of(own, peer)
+    remark = "" if ratio.verdict == FASTER else f", {ratio.verdict}"
+    return [figure(statistics.median(own)), figure(statistics.median(peer)), f"{ratio}{remark}"]
