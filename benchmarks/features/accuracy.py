@@ -14,8 +14,10 @@ from tests.support import services
 
 _SETTINGS: dict[str, dict[str, Any]] = {
     "`--precision int8`": {"precision": "int8"},
+    "`--precision int8 --kv-bits 32`": {"precision": "int8", "kv_bits": 32},
+    "`--kv-bits 16`": {"precision": "exact", "kv_bits": 16},
     "`--cache quantized`": {"cache": "quantized", "precision": "exact"},
-    "both": {"precision": "int8", "cache": "quantized"},
+    "`int8` and `quantized`": {"precision": "int8", "cache": "quantized"},
 }
 
 
@@ -30,10 +32,11 @@ def measure(model: str = MODEL) -> dict[str, float]:
     cases = {name: settings | {"device": "cpu"} for name, settings in _SETTINGS.items()}
     if "avx512-bf16" in supported_instruction_sets():
         cases["`--precision half`"] = {"precision": "half", "device": "cpu"}
+        cases["`--precision half --kv-bits 32`"] = {"precision": "half", "kv_bits": 32, "device": "cpu"}
     if torch.cuda.is_available():
         on_gpu = {"`half`": {}, "`int8`": {"precision": "int8"}, "`half` and `quantized`": {"cache": "quantized"}}
         cases |= {f"{name} on a GPU": settings | {"device": "cuda"} for name, settings in on_gpu.items()}
-    exact, likeliest = _score(model, device="cpu")
+    exact, likeliest = _score(model, device="cpu", precision="exact")
     figures = {"Tokens scored": float(len(likeliest)), "Perplexity in `exact`": exact}
     for name, settings in cases.items():
         perplexity, tokens = _score(model, **settings)
