@@ -28,10 +28,10 @@ def kv_layout(model: Model, kernels: Kernels, settings: EngineSettings) -> KVLay
 def _kv_type(kernels: Kernels, settings: EngineSettings) -> torch.dtype:
     bits = settings.kv_bits
     if settings.cache is CacheKind.QUANTIZED:
-        if bits is not KVBits.AUTO:
+        if bits != KVBits.AUTO:
             raise StartupError(f"--kv-bits {bits} cannot be combined with --cache quantized, which has 8")
         return torch.int8
-    if bits is KVBits.AUTO:
+    if bits == KVBits.AUTO:
         return torch.float16 if kernels.is_lossy and kernels.dtype == torch.float32 else kernels.dtype
     if int(bits) == 8 * kernels.dtype.itemsize:
         return kernels.dtype

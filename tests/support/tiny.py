@@ -107,6 +107,7 @@ _OTHERS = {
         DECODER | {"num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True},
         torch.float32,
     ),
+    "llama-long": ("llama", DECODER | {"max_position_embeddings": 1024}, torch.bfloat16),
     # As in the real ones, five layers in six have a window.
     "gemma3-long": (
         "gemma3_text",

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from engine_service.kernels.cpu.build import supported_instruction_sets
 from engine_service.kernels.cpu.kernels import CpuKernels
 from engine_service.kernels.cpu.panels import Layout
 from engine_service.kernels.interface import Activation, Norm
@@ -23,6 +24,8 @@ def product(kernels, weight, x=X):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_float_products_have_the_bits_of_the_widened_weights(instruction_set, form):
+    if instruction_set != supported_instruction_sets()[0] and form not in ("Q4_0", "Q4_K", "Q6_K", "float8"):
+        pytest.skip("each takes a compilation, and the test below covers this form's unpacking")
     kernels, weight = CpuKernels(instruction_set, 2), random_quantized(FORMS[form], 75, INPUTS)
     ids = torch.tensor([74, 0, 31, 32, 17], dtype=torch.int32)
     rows = kernels.embed(kernels.pack_embedding(weight), torch.arange(75))

@@ -4,7 +4,7 @@
 #include "blocks.h"
 
 // How far ahead to fetch when each weight is used once.
-constexpr int64_t BLOCK_LOOKAHEAD_BYTES = 2048;
+constexpr int64_t BLOCK_LOOKAHEAD_BYTES = 8192;
 
 template <class Arithmetic>
 struct BlockProduct : Arithmetic {
