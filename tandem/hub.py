@@ -65,7 +65,8 @@ def list_files(model: str, revision: str | None) -> tuple[list[str], bool]:
 
 def files_in(folder: Path) -> list[str]:
     """The parts of a large model may have a folder to themselves."""
-    return [file.relative_to(folder).as_posix() for file in [*folder.glob("*"), *folder.glob("*/*")]]
+    paths = [*folder.glob("*"), *folder.glob("*/*")]
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
 def _download(model: str, revision: str | None, patterns: list[str], ignored: list[str] = _OTHER_FORMATS) -> Path:

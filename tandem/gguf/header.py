@@ -163,9 +163,9 @@ class _Reader(GGUFReader):
         self, orig_offs: int, raw_type: int
     ) -> tuple[int, list[NDArray[Any]], list[int], list[GGUFValueType]]:
         """Reads an array as one part, rather than a part for each item."""
-        if raw_type != GGUFValueType.ARRAY:
+        if GGUFValueType(int(raw_type)) is not GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        kind = GGUFValueType(self._get(orig_offs, np.uint32)[0])
+        kind = GGUFValueType(int(self._get(orig_offs, np.uint32)[0]))
         count, start = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
         if kind is GGUFValueType.STRING:
             items, end = self._strings(start, count)
@@ -178,8 +178,8 @@ class _Reader(GGUFReader):
 
     def _strings(self, offset: int, count: int) -> tuple[NDArray[Any], int]:
         data, strings = self.data.data, []
-        # A later length would show a false count too, but only after a walk through the whole file.
         last = len(data) - _LENGTH.size
+        # A later length would show a false count too, but perhaps only after a walk through the whole file.
         if offset + count * _LENGTH.size > len(data):
             raise self._overrun()
         for _ in range(count):
@@ -196,8 +196,12 @@ class _Reader(GGUFReader):
         """As llama.cpp does, requires each tensor to follow the last. That exposes a false type or shape."""
         expected = start = int(start_offs)
         before = "the header"
-        for field in sorted(fields, key=lambda field: int(field.parts[-1][0])):
+        for field in fields:
             tensor = self._described(field, start)
+            if tensor.offset != expected and tensor.offset > len(self.data):
+                raise ValueError(
+                    f"{field.name} begins at byte {tensor.offset}, past the file's end at {len(self.data)}"
+                )
             if tensor.offset != expected:
                 raise ValueError(f"{field.name} is at byte {tensor.offset}, but {before} ends at byte {expected}")
             end = tensor.offset + tensor.size

@@ -39,6 +39,17 @@ MIXED = {
     "up": ["Q4_1", "Q4_0"],
     "down": ["Q5_0", "IQ4_NL", "Q5_1", "MXFP4"],
 }
+# What tokenizers tend to differ on.
+TEXTS = [
+    "The lighthouse keeper climbed the stairs at dusk, as he had done for thirty years.",
+    " Hello  world,   it's THEY'RE we'll I'M\tdone.  ",
+    "In 1987 there were 1234567 of them:  42, 3.14159 and\n\n  7",
+    "def area(radius):\n    if radius < 0:\n        raise ValueError('negative')\r\n\n\n    return 3 * radius**2\n",
+    "café cafe\u0301 ﬁne ＡＢＣ ½ Привет, мир! 你好，世界 🦙\u00a0naïve",
+    "<|im_start|>user\nWhat?!...<|im_end|>\n",
+    "\n",
+    "",
+]
 
 
 def random_rows(rng, kind, rows, columns, size=0.1):

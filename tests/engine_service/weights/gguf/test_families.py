@@ -117,6 +117,7 @@ def test_a_file_drafts_for_safetensors(file, tiny):
     with start_engine(tiny("llama"), assistant_model=str(file)) as engine:
         plain, drafted = (engine.generate([40, 41], max_new_tokens=12, use_assistant=use) for use in (False, True))
     assert drafted.token_ids == plain.token_ids
+    assert drafted.usage.drafted_tokens > 0
 
 
 def test_two_ranks_that_divide_blocks_between_them(file, oracle):

@@ -1,0 +1,168 @@
+"""Truncated and lying files, and settings that cannot be served."""
+
+import random
+import struct
+
+import gguf
+import pytest
+
+from tandem.checkpoint import find_checkpoint
+from tandem.errors import StartupError
+from tandem.gguf.header import read_header
+from tests.support.tiny_gguf import contents
+
+
+@pytest.fixture(scope="module")
+def good(tmp_path_factory):
+    return contents(layers=1).write(tmp_path_factory.mktemp("gguf") / "model.gguf")
+
+
+def checkpoint_of(made, folder):
+    return find_checkpoint(str(made.write(folder / "model.gguf")), weights=False)
+
+
+def test_it_reads_what_the_gguf_package_reads(good):
+    header, reader = read_header(good), gguf.GGUFReader(good)
+    assert header.metadata.keys() == reader.fields.keys()
+    for key, field in reader.fields.items():
+        assert header.metadata[key] == pytest.approx(field.contents())
+    assert {name: (each.offset, each.size, each.type) for name, each in header.tensors.items()} == {
+        each.name: (each.data_offset, each.n_bytes, each.tensor_type) for each in reader.tensors
+    }
+
+
+def overwritten(after, skipped, form, *values):
+    def change(data):
+        place = data.index(after) + len(after) + skipped
+        return data[:place] + struct.pack(form, *values) + data[place + struct.calcsize(form) :]
+
+    return change
+
+
+# After its name, a matrix has its count of dimensions (4 bytes), its two sizes (16), its type (4) and its offset.
+MATRIX = b"blk.0.attn_v.weight"
+FAULTS = {
+    "it is empty": lambda data: b"",
+    "not a GGUF file: it begins with b'<!DO'": lambda data: b"<!DOCTYPE html><html>Not found</html>",
+    "Git LFS pointer": lambda data: b"version https://git-lfs.github.com/spec/v1\noid sha256:12ab\nsize 105454432\n",
+    "truncated within its header": lambda data: data[:10],
+    "header runs past its end at byte 2000": lambda data: data[:2000],
+    "truncated: output_norm.weight ends at byte": lambda data: data[:-1],
+    "version 1 of GGUF": overwritten(b"GGUF", 0, "<I", 1),
+    "version 4 of GGUF": overwritten(b"GGUF", 0, "<I", 4),
+    "big-endian": overwritten(b"GGUF", 0, ">I", 3),
+    "too short for the 1099511627776 tensors": overwritten(b"GGUF", 4, "<Q", 2**40),
+    "and 1099511627776 keys": overwritten(b"GGUF", 12, "<Q", 2**40),
+    "a count is wrong": overwritten(b"tokenizer.ggml.tokens", 8, "<Q", 2**60),
+    "or a count is wrong": overwritten(b"tokenizer.ggml.token_type", 8, "<Q", 2**60),
+    "77 is not a valid GGUFValueType": overwritten(b"llama.block_count", 0, "<I", 77),
+    "attn_v.weight has the unknown type 99": overwritten(MATRIX, 20, "<I", 99),
+    r"the shape \[128, 100\], which Q6_K cannot hold": overwritten(MATRIX, 4, "<Q", 100),
+    "truncated: blk.0.attn_v.weight ends": overwritten(MATRIX, 12, "<Q", 2**62),
+    "but blk.0.attn_v.weight ends at byte": overwritten(MATRIX, 20, "<I", gguf.GGMLQuantizationType.Q4_0),
+    "attn_v.weight begins at byte .*, past the file's end": overwritten(MATRIX, 24, "<Q", 2**50),
+    "two tensors named blk.0.attn_k.weight": lambda data: data.replace(MATRIX, b"blk.0.attn_k.weight"),
+}
+
+
+@pytest.mark.parametrize("reason", FAULTS)
+def test_a_damaged_file(good, tmp_path, reason):
+    file = tmp_path / "model.gguf"
+    file.write_bytes(FAULTS[reason](good.read_bytes()))
+    with pytest.raises(StartupError, match=f"model.gguf .*{reason}"):
+        find_checkpoint(str(file), weights=False)
+
+
+def test_any_changed_byte_of_the_header_is_read_or_refused(good, tmp_path):
+    data, file, rng, refused = good.read_bytes(), tmp_path / "model.gguf", random.Random(0), 0
+    # The keys open the header, and the tensors close it. Most of what lies between is the vocabulary.
+    end = min(each.offset for each in read_header(good).tensors.values())
+    for place in [*rng.sample(range(end), 100), *rng.sample(range(end - 1200, end), 200)]:
+        file.write_bytes(data[:place] + rng.randbytes(1) + data[place + 1 :])
+        try:
+            checkpoint = find_checkpoint(str(file), weights=False)
+            assert checkpoint.config.vocab_size >= checkpoint.load_tokenizer().vocab_size
+        except StartupError:
+            refused += 1
+    assert 100 < refused < 300
+
+
+def test_split_files(tmp_path):
+    made = contents(layers=1)
+    first = made.write(tmp_path / "model.gguf", split_max_tensors=4)
+    _, second, third = sorted(tmp_path.iterdir())
+    assert read_header(third).tensors.keys() == made.tensors.keys()
+    assert read_header(third).architecture == "llama"
+
+    def refuses(file, reason):
+        with pytest.raises(StartupError, match=reason):
+            read_header(file)
+
+    third.write_bytes(third.read_bytes()[:-100])
+    refuses(first, "00003-of-00003.gguf is damaged: it is truncated")
+    third.write_bytes(second.read_bytes())
+    refuses(first, "00003-of-00003.gguf cannot be served: despite its name, it is part 2 of 3")
+    second.unlink()
+    refuses(first, "its part model-00002-of-00003.gguf is missing")
+    refuses(first.rename(tmp_path / "model.gguf"), "one of 3 parts, whose names must end as in -00001-of-00003.gguf")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "reason"),
+    [
+        ("general.type", "adapter", "holds no model: its general.type is 'adapter'"),
+        ("llama.expert_count", 8, "mixture of experts"),
+        ("llama.block_count", 2**31, "block_count is 2147483648, but it has tensors for 1 layers"),
+        ("llama.embedding_length", None, "lacks llama.embedding_length"),
+        ("llama.attention.head_count", 0, "head_count is 0, and must be positive"),
+        ("llama.attention.head_count_kv", [2, 2], r"head_count_kv is \[2, 2\], and must be of type int"),
+        ("llama.attention.head_count_kv", 3, "4 heads .* 3 KV heads"),
+        ("llama.attention.value_length", 32, "value_length is 32, but the size of its keys is 64"),
+        ("llama.rope.dimension_count", 32, "dimension_count is 32, but whole heads are rotated"),
+        ("llama.rope.scaling.type", "longrope", "RoPE scaling 'longrope'"),
+        ("llama.vocab_size", 400, "vocab_size is 400, but the rows of token_embd.weight number 331"),
+        ("llama.attention.causal", False, "sets llama.attention.causal to False, which is not served"),
+        ("llama.logit_scale", 0.5, "sets llama.logit_scale to 0.5, which is not served"),
+        ("tokenizer.ggml.eos_token_id", 331, "eos_token_id is 331, but it has only 331 tokens"),
+        ("tokenizer.ggml.token_type", [1], "331 tokens, but 1 token types"),
+        ("tokenizer.ggml.merges", ["no such"], "its tokenizer is not valid"),
+        ("tokenizer.ggml.pre", "falcon", "pre is 'falcon', not one of .* --tokenizer"),
+        ("tokenizer.ggml.pre", None, "pre is None, not one of .* --tokenizer"),
+        ("tokenizer.ggml.model", "bert", "model is 'bert', not one of .* --tokenizer"),
+        ("tokenizer.ggml.add_space_prefix", True, "add_space_prefix is True, .* --tokenizer"),
+    ],
+)
+def test_a_setting_that_cannot_be_served(tmp_path, key, value, reason):
+    made = contents(layers=1)
+    made.metadata[key] = value
+    with pytest.raises(StartupError, match=reason):
+        checkpoint = checkpoint_of(made, tmp_path)
+        _ = checkpoint.config, checkpoint.load_tokenizer()
+
+
+def test_an_unknown_architecture(tmp_path):
+    with pytest.raises(StartupError, match="architecture 'mamba' is not one of llama, qwen2"):
+        _ = checkpoint_of(contents("mamba", layers=1), tmp_path).config
+
+
+def test_settings_that_change_nothing_and_the_older_name_of_linear_scaling(tmp_path):
+    made = contents(layers=1).set({"expert_count": 0, "attention.causal": True, "rope.scale_linear": 2.0})
+    rope = checkpoint_of(made, tmp_path).config.rope_parameters
+    assert rope == {"rope_type": "linear", "factor": 2.0, "rope_theta": 5e4}
+
+
+def test_end_tokens_and_sampling_defaults(tmp_path, caplog):
+    made = contents(layers=1)
+    tokens = made.metadata["tokenizer.ggml.tokens"]
+    made.metadata |= {
+        "tokenizer.ggml.tokens": [*tokens[:-1], "<end_of_turn>"],
+        "tokenizer.ggml.eot_token_id": 7,
+        "tokenizer.ggml.eom_token_id": 5,
+        "general.sampling.temp": 0.6,
+        "general.sampling.top_k": 20,
+        "general.sampling.mirostat": 2,
+    }
+    (tmp_path / "generation_config.json").write_text('{"top_k": 3}')
+    defaults = checkpoint_of(made, tmp_path).read_json("generation_config.json")
+    assert defaults == {"bos_token_id": 0, "eos_token_id": [1, 7, 5, 330], "temperature": 0.6, "top_k": 20}
+    assert "model.gguf sets general.sampling.mirostat, which is not served" in caplog.messages
