@@ -1,6 +1,5 @@
 """The tokens of generate() on transformers' own load of the same file."""
 
-import functools
 import random
 
 import pytest
@@ -9,12 +8,10 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tests.engine_service.test_parity import check_all, draw_cases
-from tests.support import engines
 from tests.support.drawing import draw_prompt
+from tests.support.engines import start_engine
 from tests.support.tiny_gguf import HEAD, MIXED, NEURONS, GgufOracle, contents
 
-# Until the CPU's compiled step takes projections of mixed types.
-start_engine = functools.partial(engines.start_engine, eager=True)
 QKV = ("attn_q", "attn_k", "attn_v")
 BASE = {"rope_theta": 5e4}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "beta_fast": 8.0, **BASE}
