@@ -186,12 +186,15 @@ def _read(weights: Weights) -> Any:
     kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if getattr(kind, "_is_stateful", False) or not kind._supports_attention_backend:
         raise _UnservableError(f"{config.model_type} does not keep all of its state behind the attention interface")
+    # transformers gets the weights widened, and must not quantize or round them again.
+    config = copy.deepcopy(config)
+    vars(config).pop("quantization_config", None)
     model, report = kind.from_pretrained(
         None,
-        config=copy.deepcopy(config),
+        config=config,
         # They are mapped from their files, not copied.
         state_dict={name: dense(weights.source.read(name)) for name in weights.source.places},
-        dtype="auto",
+        dtype=torch.float32 if weights.source.is_quantized else "auto",
         attn_implementation="eager",
         experts_implementation="eager",
         use_kernels=False,

@@ -59,7 +59,7 @@ def test_faulty_checkpoints(folder):
         ({"model_type": "unheard-of"}, "knows no model type 'unheard-of'"),
         ({"model_type": "vit"}, "cannot be served"),
         ({"hidden_act": "mish"}, "its activation 'mish'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "stored quantized"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "stored quantized"),
         ({"num_key_value_heads": 3}, "do not match its config.json"),
         ({"vocab_size": 400}, "do not match its config.json"),
     ],

@@ -1,18 +1,16 @@
 """The CUDA backend: cuBLAS and Triton."""
 
-import dataclasses
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from engine_service.kernels.cuda import attention as paged
-from engine_service.kernels.cuda import kv_store, products, rowwise
+from engine_service.kernels.cuda import kv_store, packed, products, rowwise
 from engine_service.kernels.cuda.graphs import GraphedStep
 from engine_service.kernels.interface import Activation, Attention, Kernels, Layers, Linear, Norm, Step
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows, RowBuffers
-from engine_service.kernels.quantized import Matrix
+from engine_service.kernels.quantized import Matrix, as_int8
 
 
 class CudaKernels(Kernels):
@@ -30,21 +28,24 @@ class CudaKernels(Kernels):
     def pack(
         self, weight: Matrix, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False
     ) -> Linear:
-        layer = super().pack(weight, bias, activation, gated)
-        if not self._int8:
-            return layer
-        steps, scales = products.quantize(layer.weight, self.dtype)
-        return dataclasses.replace(layer, weight=steps, scales=scales)
+        if self._int8 and isinstance(weight, Tensor):
+            weight = as_int8(weight)
+        return self._pack_as_it_is(weight, bias, activation, gated)
 
     def pack_embedding(self, weight: Matrix) -> Linear:
-        return super().pack(weight)
+        return self._pack_as_it_is(weight, None, Activation.NONE, gated=False)
+
+    def embed(self, table: Linear, ids: Tensor) -> Tensor:
+        if table.layout is None:
+            return super().embed(table, ids)
+        return packed.embed(table.layout, ids, table.in_features, self.dtype)
 
     def product(self, x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None) -> Tensor:
         if len(x) == 1:
             return self._one_row(x, layer, norm, residual, self.dtype)
-        x = x.contiguous() if norm is None else self.normalize(x, norm)
-        if layer.scales is not None:
-            return rowwise.finish(products.int8_product(x, layer, self.dtype), layer, residual)
+        x = self._inputs(x, layer, norm)
+        if layer.layout is not None:
+            return rowwise.finish(products.packed_product(x, layer.layout, layer.bias, self.dtype), layer, residual)
         if residual is not None and layer.bias is None and layer.activation == Activation.NONE and not layer.gated:
             return residual.addmm_(x, layer.weight.T)
         return rowwise.finish(F.linear(x, layer.weight, layer.bias), layer, residual)
@@ -52,9 +53,9 @@ class CudaKernels(Kernels):
     def logits(self, x: Tensor, head: Linear, norm: Norm | None = None) -> Tensor:
         if len(x) == 1:
             return self._one_row(x, head, norm, None, torch.float32)
-        x = x if norm is None else self.normalize(x, norm)
-        if head.scales is not None:
-            logits = products.int8_product(x, head, torch.float32)
+        x = self._inputs(x, head, norm)
+        if head.layout is not None:
+            logits = products.packed_product(x, head.layout, head.bias, torch.float32)
         elif self.dtype == torch.float32:
             logits = F.linear(x, head.weight, head.bias)
         else:
@@ -82,6 +83,23 @@ class CudaKernels(Kernels):
     def _one_row(
         self, x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        if norm is not None and (norm.centered or norm.bias is not None):
-            x, norm = self.normalize(x, norm), None
+        if _order(layer) is not None or (norm is not None and (norm.centered or norm.bias is not None)):
+            x, norm = self._inputs(x, layer, norm), None
         return products.row_product(x.contiguous(), layer, norm, residual, dtype)
+
+    def _inputs(self, x: Tensor, layer: Linear, norm: Norm | None) -> Tensor:
+        """Normalized, and in the order of the layer's columns."""
+        x, order = x.contiguous() if norm is None else self.normalize(x, norm), _order(layer)
+        return x if order is None else packed.reorder(x, order)
+
+    def _pack_as_it_is(self, weight: Matrix, bias: Tensor | None, activation: Activation, gated: bool) -> Linear:
+        if isinstance(weight, Tensor):
+            return super().pack(weight, bias, activation, gated)
+        (outputs, inputs), layout = weight.shape, packed.pack(weight, self.device)
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        width = outputs // 2 if gated else outputs
+        return Linear(layout.arrays.low_bits, bias, inputs, width, activation, gated, layout)
+
+
+def _order(layer: Linear) -> Tensor | None:
+    return None if layer.layout is None else layer.layout.order

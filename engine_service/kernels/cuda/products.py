@@ -1,46 +1,32 @@
-"""The matrix products that cuBLAS does not cover well: one row with everything fused, and int8 weights."""
+"""The matrix products that cuBLAS does not cover well: one row with everything fused, and quantized weights."""
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from engine_service.kernels.cuda.overlap import EARLY_START, await_inputs
+from engine_service.kernels.cuda.packed import Arrays, Packed, widen
 from engine_service.kernels.cuda.rowwise import activate
 from engine_service.kernels.interface import Linear, Norm
-
-GROUP = 32
-_GROUP = tl.constexpr(GROUP)
-
-
-def quantize(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Returns int8 [outputs, inputs padded to whole groups], and a scale for each group."""
-    groups = F.pad(weight.float(), (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
-    # The margin keeps the peak within 127 steps once the scale is rounded.
-    scales = (groups.abs().amax(-1, keepdim=True) * (1.004 / 127)).clamp(min=1e-7).to(dtype)
-    return (groups / scales).round().clamp(-127, 127).to(torch.int8).flatten(1), scales[..., 0].contiguous()
 
 
 @triton.jit
 def _load_weights(
     weight: tl.tensor,
-    scales: tl.tensor,
     outputs: tl.tensor,
     first: tl.tensor,
-    STRIDE: tl.constexpr,
+    CODING: tl.constexpr,
+    COLUMNS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    inputs = first + tl.arange(0, BLOCK_K)
-    at = weight + outputs[:, None].to(tl.int64) * STRIDE + inputs[None, :]
-    values = tl.load(at, inputs[None, :] < STRIDE, 0, eviction_policy="evict_first")
-    if scales is not None:
-        groups = first // _GROUP + tl.arange(0, BLOCK_K // _GROUP)
-        at_scales = scales + outputs[:, None] * (STRIDE // _GROUP) + groups[None, :]
-        steps = tl.load(at_scales, groups[None, :] < STRIDE // _GROUP, 0).to(tl.float32)
-        grouped = tl.reshape(values, (BLOCK_N, BLOCK_K // _GROUP, _GROUP)).to(tl.float32) * steps[:, :, None]
-        values = tl.reshape(grouped, (BLOCK_N, BLOCK_K))
+    if CODING is None:
+        inputs = first + tl.arange(0, BLOCK_K)
+        at = weight + outputs[:, None].to(tl.int64) * COLUMNS + inputs[None, :]
+        values = tl.load(at, inputs[None, :] < COLUMNS, 0, eviction_policy="evict_first")
+    else:
+        values = widen(weight, outputs, first, CODING, COLUMNS, BLOCK_N, BLOCK_K)
     return values
 
 
@@ -49,13 +35,13 @@ def row_product_kernel(
     x: tl.tensor,
     out: tl.tensor,
     weight: tl.tensor,
-    scales: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     norm_weight: tl.tensor,
     eps: tl.tensor,
+    CODING: tl.constexpr,
     INPUTS: tl.constexpr,
-    STRIDE: tl.constexpr,
+    COLUMNS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
@@ -65,9 +51,9 @@ def row_product_kernel(
     columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     outputs = tl.minimum(columns, OUTPUTS - 1)
     # The first weights are on their way while the kernel before this one ends.
-    weights = _load_weights(weight, scales, outputs, 0, STRIDE, BLOCK_N, BLOCK_K)
+    weights = _load_weights(weight, outputs, 0, CODING, COLUMNS, BLOCK_N, BLOCK_K)
     if GATED:
-        gated_weights = _load_weights(weight, scales, outputs + OUTPUTS, 0, STRIDE, BLOCK_N, BLOCK_K)
+        gated_weights = _load_weights(weight, outputs + OUTPUTS, 0, CODING, COLUMNS, BLOCK_N, BLOCK_K)
     await_inputs()
     sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     gated_sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
@@ -79,9 +65,9 @@ def row_product_kernel(
             squares += values * values
             values *= tl.load(norm_weight + inputs, inputs < INPUTS, 0.0)
         if first > 0:
-            weights = _load_weights(weight, scales, outputs, first, STRIDE, BLOCK_N, BLOCK_K)
+            weights = _load_weights(weight, outputs, first, CODING, COLUMNS, BLOCK_N, BLOCK_K)
             if GATED:
-                gated_weights = _load_weights(weight, scales, outputs + OUTPUTS, first, STRIDE, BLOCK_N, BLOCK_K)
+                gated_weights = _load_weights(weight, outputs + OUTPUTS, first, CODING, COLUMNS, BLOCK_N, BLOCK_K)
         sums += weights.to(tl.float32) * values[None, :]
         if GATED:
             gated_sums += gated_weights.to(tl.float32) * values[None, :]
@@ -102,15 +88,15 @@ def row_product_kernel(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def int8_product_kernel(
+def packed_product_kernel(
     x: tl.tensor,
     out: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor,
+    arrays: Arrays,
     bias: tl.tensor,
     rows: tl.tensor,
+    CODING: tl.constexpr,
     INPUTS: tl.constexpr,
-    STRIDE: tl.constexpr,
+    COLUMNS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -126,7 +112,7 @@ def int8_product_kernel(
         values = tl.load(
             x + row[None, :] * INPUTS + inputs[:, None], (row[None, :] < rows) & (inputs[:, None] < INPUTS), 0.0
         )
-        weights = _load_weights(weight, scales, outputs, first, STRIDE, BLOCK_N, BLOCK_K)
+        weights = widen(arrays, outputs, first, CODING, COLUMNS, BLOCK_N, BLOCK_K)
         sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
     if bias is not None:
         sums += tl.load(bias + outputs).to(tl.float32)[:, None]
@@ -135,20 +121,21 @@ def int8_product_kernel(
     )
 
 
-def row_blocks(layer: Linear) -> tuple[int, int, int]:
+def row_blocks(layer: Linear, inputs: int) -> tuple[int, int, int]:
     """Outputs and inputs that a program handles at once, and its warps."""
-    outputs = (1 if layer.gated else 2) * (1 if layer.scales is None else 2)
-    return outputs, min(2048, max(GROUP, triton.next_power_of_2(layer.in_features))), 4
+    outputs = (1 if layer.gated else 2) * (1 if layer.layout is None else 2)
+    return outputs, min(2048, max(32, triton.next_power_of_2(inputs))), 4
 
 
 def row_product(x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """All of `linear` for one row. `norm` is an RMSNorm with no bias."""
-    out = x.new_empty(1, layer.out_features, dtype=dtype)
-    block_n, block_k, warps = row_blocks(layer)
+    """All of `linear` for one row, which is in the order of the layer's columns. `norm` is an RMSNorm with no bias."""
+    out, inputs = x.new_empty(1, layer.out_features, dtype=dtype), x.shape[1]
+    weight, coding, columns = (layer.weight, None, inputs) if layer.layout is None else layer.layout[:3]
+    block_n, block_k, warps = row_blocks(layer, inputs)
     row_product_kernel[(triton.cdiv(layer.out_features, block_n),)](
-        *(x, out, layer.weight, layer.scales, layer.bias, residual),
+        *(x, out, weight, layer.bias, residual),
         *((None, 0.0) if norm is None else (norm.weight, norm.eps)),
-        *(layer.in_features, layer.weight.shape[1], layer.out_features, layer.activation.value, layer.gated),
+        *(coding, inputs, columns, layer.out_features, layer.activation.value, layer.gated),
         *(block_n, block_k),
         num_warps=warps,
         **EARLY_START,
@@ -156,13 +143,13 @@ def row_product(x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | 
     return out
 
 
-def int8_product(x: Tensor, layer: Linear, dtype: torch.dtype) -> Tensor:
-    """x @ weight.T + bias."""
-    rows, (outputs, stride) = len(x), layer.weight.shape
+def packed_product(x: Tensor, weight: Packed, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """x @ weight.T + bias. `x` is in the order of the weight's columns."""
+    (rows, inputs), outputs = x.shape, len(weight.arrays.scales)
     out = x.new_empty(rows, outputs, dtype=dtype)
     block_m, block_n, block_k = (16, 32, 256) if rows <= 16 else (64, 64, 128) if rows <= 256 else (128, 128, 64)
-    int8_product_kernel[(triton.cdiv(rows, block_m), triton.cdiv(outputs, block_n))](
-        *(x, out, layer.weight, layer.scales, layer.bias, rows, layer.in_features, stride, outputs),
+    packed_product_kernel[(triton.cdiv(rows, block_m), triton.cdiv(outputs, block_n))](
+        *(x, out, weight.arrays, bias, rows, weight.coding, inputs, weight.columns, outputs),
         *(block_m, block_n, block_k),
         num_warps=8 if rows > 256 else 4,
     )
