@@ -20,7 +20,7 @@ _FAMILIES = {
     "qwen3": _DECODER | {"tie_word_embeddings": True},
     "gemma2": tiny.CAUSAL["gemma2"][1] | _DECODER,
     "gpt2": tiny.CAUSAL["gpt2"][1] | {"n_embd": 72},
-    "t5": tiny.ENCODER_DECODER["flan-t5"][1] | {"d_model": 64, "d_kv": 16, "d_ff": 104, "num_layers": 1},
+    "t5": tiny.ENCODER_DECODER["flan-t5"][1] | {"d_model": 64, "d_kv": 16, "d_ff": 104, "num_layers": 2},
     "bart": tiny.ENCODER_DECODER["bart"][1] | {"d_model": 72, "encoder_layers": 1},
     "olmo2": _DECODER,
 }

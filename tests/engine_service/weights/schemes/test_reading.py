@@ -145,6 +145,14 @@ def test_dynamic_rules(opened):
     assert torch.equal(source.read("model.layers.1.mlp.up_proj.weight"), matrix())
 
 
+def test_a_target_may_be_the_class_of_a_table(opened):
+    table, expected = W8A8.quantize(matrix())
+    tables = W8A8.config["config_groups"]["group_0"] | {"targets": ["Embedding"], "format": "int-quantized"}
+    config = edited(W4A16.config, {"config_groups.tables": tables})
+    others = {f"model.embed_tokens.{part}": tensor for part, tensor in table.items()}
+    assert_reads(opened(config, W4A16.quantize(matrix())[0], others), expected, "model.embed_tokens")
+
+
 def test_the_digest_covers_every_tensor_and_what_it_means(opened):
     def digest(config, tensors):
         source = opened(config, tensors)

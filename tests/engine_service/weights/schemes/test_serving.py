@@ -91,7 +91,6 @@ def test_a_checkpoint_that_compressed_tensors_saved_and_transformers_loads(tmp_p
         "rest": {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32, "symmetric": False}},
         "by pattern": {"targets": ["re:.*(v|down)_proj"], "weights": {"num_bits": 8, "strategy": "channel"}},
         "by name": {"targets": ["model.layers.1.mlp.down_proj"], "weights": {"type": "float", "strategy": "tensor"}},
-        "table": {"targets": ["Embedding"], "weights": {"num_bits": 8, "group_size": 32}},
     }
     model = tiny_model("llama", intermediate_size=160, head_dim=16)
     config = QuantizationConfig(config_groups=groups, ignore=["lm_head", "re:.*0.mlp.gate_proj"])
