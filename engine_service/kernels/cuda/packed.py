@@ -11,8 +11,6 @@ from torch import Tensor
 from engine_service.kernels.cuda.overlap import EARLY_START, await_inputs
 from engine_service.kernels.quantized import Blocks, Form, Quantized, row_runs
 
-# The bits of the float 2**23, whose lowest bit counts ones. Putting a code there is faster than converting it.
-_BIG_BITS, _BIG = tl.constexpr(0x4B000000), tl.constexpr(2.0**23)
 _COPY_BLOCK = 1024
 
 
@@ -42,6 +40,7 @@ class Coding:
     # The table of levels, as four words of int8.
     levels: tuple[int, ...]
     is_float8: bool
+    has_offsets: bool
     has_small_steps: bool
 
 
@@ -53,6 +52,16 @@ class Packed(NamedTuple):
     columns: int
     # As in `Quantized`.
     order: Tensor | None
+
+
+class Tile(NamedTuple):
+    """A part of the matrix, in registers. A field that its coding lacks repeats the one before it."""
+
+    low_bits: tl.tensor
+    high_bits: tl.tensor
+    # float32, for each group.
+    scales: tl.tensor
+    offsets: tl.tensor
 
 
 def pack(matrix: Quantized, device: torch.device) -> Packed:
@@ -76,10 +85,12 @@ def _coding(form: Form) -> Coding:
         low_bits=low_bits,
         high_bits=form.bits - low_bits,
         block=form.block,
-        group=form.group or 32,
+        # A thread loads at most 16 bytes at once.
+        group=form.group or (16 if form.bits == 8 else 32),
         zero=form.zero,
         levels=levels,
         is_float8=form.is_float8,
+        has_offsets=form.has_offsets,
         has_small_steps=form.has_small_steps,
     )
 
@@ -102,82 +113,115 @@ def _words(codes: Tensor, bits: int) -> Tensor:
 
 
 @triton.jit
-def _load_codes(
-    words: tl.tensor,
+def _load(
+    array: tl.tensor,
     rows: tl.tensor,
     first: tl.tensor,
-    BITS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SPAN: tl.constexpr,
+    REPEATS: tl.constexpr = 1,
 ) -> tl.tensor:
-    PER_WORD: tl.constexpr = 32 // BITS
-    own = first // PER_WORD + tl.arange(0, BLOCK_K // PER_WORD)[None, :]
-    at = words + rows[:, None].to(tl.int64) * (COLUMNS // PER_WORD) + own
-    codes = tl.load(at, own < COLUMNS // PER_WORD, 0, eviction_policy="evict_first")
-    # Halving each word again and again keeps its codes in the thread that loaded it.
+    """An element for each SPAN columns. In the array, one stands for REPEATS of those."""
+    own = first // SPAN + tl.arange(0, BLOCK_K // SPAN)[None, :]
+    at = array + rows[:, None].to(tl.int64) * (COLUMNS // SPAN // REPEATS) + own // REPEATS
+    if REPEATS == 1:
+        # A thread takes the same 32 columns of every array, so that it needs nothing from another.
+        at = tl.max_contiguous(at, [1, 32 // SPAN])
+    return tl.load(at, own < COLUMNS // SPAN, 0, eviction_policy="evict_first")
+
+
+@triton.jit
+def load_tile(
+    arrays: Arrays,
+    rows: tl.tensor,
+    first: tl.tensor,
+    CODING: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> Tile:
+    """Some rows, from the column `first`. Past the last column, scales and offsets are zero."""
+    low_bits = _load(arrays.low_bits, rows, first, COLUMNS, BLOCK_K, 32 // CODING.low_bits)
+    high_bits = low_bits
+    if CODING.high_bits > 0:
+        high_bits = _load(arrays.high_bits, rows, first, COLUMNS, BLOCK_K, 32 // CODING.high_bits)
+
+    GROUP: tl.constexpr = CODING.group
+    scales = _load(arrays.scales, rows, first, COLUMNS, BLOCK_K, GROUP, CODING.block // GROUP).to(tl.float32)
+    if arrays.scale_steps is not None:
+        steps = _load(arrays.scale_steps, rows, first, COLUMNS, BLOCK_K, GROUP)
+        scales *= steps & 15 if CODING.has_small_steps else steps
+    offsets = scales
+    if CODING.has_offsets:
+        offsets = _load(arrays.offsets, rows, first, COLUMNS, BLOCK_K, GROUP, CODING.block // GROUP).to(tl.float32)
+        if CODING.has_small_steps:
+            offsets *= steps >> 4 & 15
+        elif arrays.offset_steps is not None:
+            offsets *= _load(arrays.offset_steps, rows, first, COLUMNS, BLOCK_K, GROUP)
+    return Tile(low_bits, high_bits, scales, offsets)
+
+
+@triton.jit
+def _split(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Halving each word again and again keeps its codes in the thread that loaded it."""
     for halving in tl.static_range(1, 6):
         if 32 >> halving >= BITS:
-            codes = tl.interleave(codes, codes >> (32 >> halving))
-    return codes & (2**BITS - 1)
+            words = tl.interleave(words, words >> (32 >> halving))
+    return words & (2**BITS - 1)
 
 
 @triton.jit
-def _as_floats(codes: tl.tensor, ZERO: tl.constexpr) -> tl.tensor:
-    return (codes | _BIG_BITS).to(tl.float32, bitcast=True) - (_BIG + ZERO)
+def _as_floats(codes: tl.tensor, place: tl.tensor, ZERO: tl.constexpr) -> tl.tensor:
+    """Puts codes in the fraction of a float whose bit `place` counts ones, which is faster than converting them."""
+    # No grid has a third axis. An instruction holds one constant, so the mask and a known base would take two.
+    base = (127 + 23 - place + tl.program_id(2)) << 23
+    return (codes << place | base).to(tl.float32, bitcast=True) - (base.to(tl.float32, bitcast=True) + ZERO)
 
 
 @triton.jit
-def _levels(codes: tl.tensor, CODING: tl.constexpr) -> tl.tensor:
+def _levels(tile: Tile, CODING: tl.constexpr) -> tl.tensor:
+    """float32 [rows, columns]."""
+    codes = _split(tile.low_bits, CODING.low_bits)
+    if CODING.high_bits > 0:
+        codes |= _split(tile.high_bits, CODING.high_bits) << CODING.low_bits
     if CODING.is_float8:
         # Moved to a float16's places, it is 256 times too small. GPUs before Ada have no conversion of their own.
         bits = ((codes & 127) << 7) | ((codes & 128) << 8)
         levels = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
     elif len(CODING.levels) > 0:
         is_odd = (codes & 4) != 0
-        low, high = (
-            tl.where(is_odd, CODING.levels[1], CODING.levels[0]),
-            tl.where(is_odd, CODING.levels[3], CODING.levels[2]),
-        )
+        low = tl.where(is_odd, CODING.levels[1], CODING.levels[0])
+        high = tl.where(is_odd, CODING.levels[3], CODING.levels[2])
         octets = tl.where(codes < 8, low, high) >> (codes & 3) * 8
-        levels = _as_floats(octets & 255 ^ 128, 128)
+        levels = _as_floats(octets & 255 ^ 128, tl.full((), 0, tl.int32), 128)
     else:
-        levels = _as_floats(codes, CODING.zero)
+        # Each goes back to where it lay in its half of a word, so that the compiler drops both shifts.
+        places = tl.arange(0, codes.shape[1]) * CODING.low_bits % 16
+        levels = _as_floats(codes, places[None, :], CODING.zero)
     return levels
 
 
 @triton.jit
-def widen(
-    arrays: Arrays,
-    rows: tl.tensor,
-    first: tl.tensor,
-    CODING: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> tl.tensor:
-    """float32 [BLOCK_N, BLOCK_K]: these rows, from the column `first`. Past the last column they are zero."""
-    codes = _load_codes(arrays.low_bits, rows, first, CODING.low_bits, COLUMNS, BLOCK_K)
-    if arrays.high_bits is not None:
-        codes |= _load_codes(arrays.high_bits, rows, first, CODING.high_bits, COLUMNS, BLOCK_K) << CODING.low_bits
+def _by_group(values: tl.tensor, CODING: tl.constexpr) -> tl.tensor:
+    return tl.reshape(values, (values.shape[0], values.shape[1] // CODING.group, CODING.group))
 
-    GROUP: tl.constexpr = CODING.group
-    groups = first // GROUP + tl.arange(0, BLOCK_K // GROUP)[None, :]
-    inside = groups < COLUMNS // GROUP
-    at_block = rows[:, None] * (COLUMNS // CODING.block) + groups // (CODING.block // GROUP)
-    at_group = rows[:, None] * (COLUMNS // GROUP) + groups
-    scales = tl.load(arrays.scales + at_block, inside, 0.0).to(tl.float32)
-    if arrays.scale_steps is not None:
-        steps = tl.load(arrays.scale_steps + at_group, inside, 0)
-        scales *= steps & 15 if CODING.has_small_steps else steps
-    weights = tl.reshape(_levels(codes, CODING), (BLOCK_N, BLOCK_K // GROUP, GROUP)) * scales[:, :, None]
-    if arrays.offsets is not None:
-        offsets = tl.load(arrays.offsets + at_block, inside, 0.0).to(tl.float32)
-        if CODING.has_small_steps:
-            offsets *= steps >> 4 & 15
-        elif arrays.offset_steps is not None:
-            offsets *= tl.load(arrays.offset_steps + at_group, inside, 0)
-        weights -= offsets[:, :, None]
-    return tl.reshape(weights, (BLOCK_N, BLOCK_K))
+
+@triton.jit
+def widen(tile: Tile, CODING: tl.constexpr) -> tl.tensor:
+    """float32 [rows, columns]."""
+    weights = _by_group(_levels(tile, CODING), CODING) * tile.scales[:, :, None]
+    if CODING.has_offsets:
+        weights -= tile.offsets[:, :, None]
+    return tl.reshape(weights, (weights.shape[0], weights.shape[1] * CODING.group))
+
+
+@triton.jit
+def sum_groups(tile: Tile, x: tl.tensor, CODING: tl.constexpr) -> tl.tensor:
+    """[rows, groups]: the products with one row of inputs. A scale is applied once, to its group's sum."""
+    sums = tl.sum(_by_group(_levels(tile, CODING) * x[None, :], CODING), 2) * tile.scales
+    if CODING.has_offsets:
+        sums -= tl.sum(tl.reshape(x, (x.shape[0] // CODING.group, CODING.group)), 1)[None, :] * tile.offsets
+    return sums
 
 
 @triton.jit
@@ -192,7 +236,7 @@ def embed_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
-    values = widen(arrays, tl.load(ids + row + tl.arange(0, 1)), first, CODING, COLUMNS, 1, BLOCK)
+    values = widen(load_tile(arrays, tl.load(ids + row + tl.arange(0, 1)), first, CODING, COLUMNS, BLOCK), CODING)
     places = first + tl.arange(0, BLOCK)[None, :]
     if order is not None:
         places = tl.load(order + places, places < COLUMNS, -1)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine_service.kernels.cuda.overlap import EARLY_START, await_inputs
-from engine_service.kernels.cuda.packed import Arrays, Packed, widen
+from engine_service.kernels.cuda.packed import Arrays, Packed, load_tile, sum_groups, widen
 from engine_service.kernels.cuda.rowwise import activate
 from engine_service.kernels.interface import Linear, Norm
 
@@ -18,7 +18,6 @@ def _load_weights(
     first: tl.tensor,
     CODING: tl.constexpr,
     COLUMNS: tl.constexpr,
-    BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
     if CODING is None:
@@ -26,8 +25,14 @@ def _load_weights(
         at = weight + outputs[:, None].to(tl.int64) * COLUMNS + inputs[None, :]
         values = tl.load(at, inputs[None, :] < COLUMNS, 0, eviction_policy="evict_first")
     else:
-        values = widen(weight, outputs, first, CODING, COLUMNS, BLOCK_N, BLOCK_K)
+        values = load_tile(weight, outputs, first, CODING, COLUMNS, BLOCK_K)
     return values
+
+
+@triton.jit
+def _multiply(weights: tl.tensor, x: tl.tensor, CODING: tl.constexpr) -> tl.tensor:
+    """Terms that add up to each output."""
+    return weights.to(tl.float32) * x[None, :] if CODING is None else sum_groups(weights, x, CODING)
 
 
 @triton.jit
@@ -51,12 +56,13 @@ def row_product_kernel(
     columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     outputs = tl.minimum(columns, OUTPUTS - 1)
     # The first weights are on their way while the kernel before this one ends.
-    weights = _load_weights(weight, outputs, 0, CODING, COLUMNS, BLOCK_N, BLOCK_K)
+    weights = _load_weights(weight, outputs, 0, CODING, COLUMNS, BLOCK_K)
     if GATED:
-        gated_weights = _load_weights(weight, outputs + OUTPUTS, 0, CODING, COLUMNS, BLOCK_N, BLOCK_K)
+        gated_weights = _load_weights(weight, outputs + OUTPUTS, 0, CODING, COLUMNS, BLOCK_K)
     await_inputs()
-    sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
-    gated_sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    TERMS: tl.constexpr = BLOCK_K if CODING is None else BLOCK_K // CODING.group
+    sums = tl.zeros((BLOCK_N, TERMS), tl.float32)
+    gated_sums = tl.zeros((BLOCK_N, TERMS), tl.float32)
     squares = tl.zeros((BLOCK_K,), tl.float32)
     for first in tl.static_range(0, INPUTS, BLOCK_K):
         inputs = first + tl.arange(0, BLOCK_K)
@@ -65,12 +71,12 @@ def row_product_kernel(
             squares += values * values
             values *= tl.load(norm_weight + inputs, inputs < INPUTS, 0.0)
         if first > 0:
-            weights = _load_weights(weight, outputs, first, CODING, COLUMNS, BLOCK_N, BLOCK_K)
+            weights = _load_weights(weight, outputs, first, CODING, COLUMNS, BLOCK_K)
             if GATED:
-                gated_weights = _load_weights(weight, outputs + OUTPUTS, first, CODING, COLUMNS, BLOCK_N, BLOCK_K)
-        sums += weights.to(tl.float32) * values[None, :]
+                gated_weights = _load_weights(weight, outputs + OUTPUTS, first, CODING, COLUMNS, BLOCK_K)
+        sums += _multiply(weights, values, CODING)
         if GATED:
-            gated_sums += gated_weights.to(tl.float32) * values[None, :]
+            gated_sums += _multiply(gated_weights, values, CODING)
     # RMSNorm's divisor is the same for every input, so it can wait until the sums are done.
     scale = tl.rsqrt(tl.sum(squares) / INPUTS + eps) if norm_weight is not None else 1.0
     result = tl.sum(sums, 1) * scale
@@ -112,7 +118,7 @@ def packed_product_kernel(
         values = tl.load(
             x + row[None, :] * INPUTS + inputs[:, None], (row[None, :] < rows) & (inputs[:, None] < INPUTS), 0.0
         )
-        weights = widen(arrays, outputs, first, CODING, COLUMNS, BLOCK_N, BLOCK_K)
+        weights = widen(load_tile(arrays, outputs, first, CODING, COLUMNS, BLOCK_K), CODING)
         sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
     if bias is not None:
         sums += tl.load(bias + outputs).to(tl.float32)[:, None]
@@ -123,8 +129,12 @@ def packed_product_kernel(
 
 def row_blocks(layer: Linear, inputs: int) -> tuple[int, int, int]:
     """Outputs and inputs that a program handles at once, and its warps."""
-    outputs = (1 if layer.gated else 2) * (1 if layer.layout is None else 2)
-    return outputs, min(2048, max(32, triton.next_power_of_2(inputs))), 4
+    if layer.layout is None:
+        return 1 if layer.gated else 2, min(2048, max(32, triton.next_power_of_2(inputs))), 4
+    # A thread has its columns of all the outputs, so that it widens and normalizes each input once for them all.
+    a_warp = 32 * (16 if layer.layout.coding.low_bits == 8 else 32)
+    warps = min(4, triton.next_power_of_2(triton.cdiv(inputs, a_warp)))
+    return 4 if layer.gated else 8, warps * a_warp, warps
 
 
 def row_product(x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -111,7 +111,7 @@ def test_awq_as_compressed_tensors_converts_it(opened):
 
     tensors, expected = awq(128).quantize(matrix())
     converter = AutoAWQConverter.from_autoawq_config(awq(128).config | {"version": "gemm"})
-    converted = converter.process({f"{MODULE}.{part}": tensor for part, tensor in tensors.items()})
+    converted = converter.process({f"{MODULE}.{part}": tensor.contiguous() for part, tensor in tensors.items()})
     assert_reads(opened(converter.update_config(None).model_dump(mode="json"), {}, converted), expected)
 
 
