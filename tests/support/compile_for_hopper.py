@@ -1,5 +1,6 @@
 """Compiles the Triton kernels for sm_90 in place of launching them, which needs no GPU. Prints the name of each."""
 
+import sys
 from types import SimpleNamespace
 
 import torch
@@ -7,13 +8,22 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from engine_service.kernels.cuda.kernels import CudaKernels
-from engine_service.kernels.interface import Activation
+from engine_service.kernels.interface import Activation, Norm
 from tests.support.kernel_cases import ATTENTION_CASES, run_attention, run_linear, run_normalize
+from tests.support.quantized_cases import FORMS, random_quantized
 
 _SHARED_MEMORY_BYTES = 227 * 1024
 
 
-def main():
+def run_quantized(kernels, form, *, inputs, row_counts):
+    layer = kernels.pack(random_quantized(FORMS[form], 16, inputs, shuffled=True), None, Activation.SILU, gated=True)
+    kernels.embed(layer, torch.zeros(1, dtype=torch.int32))
+    for rows in row_counts:
+        kernels.linear(torch.zeros(rows, inputs, dtype=kernels.dtype), layer, Norm(torch.ones(inputs), 1e-5))
+
+
+def main(forms):
+    """Any quantized `forms` are compiled for every size of tile. A few that take all branches always are, for one."""
     target = GPUTarget("cuda", 90, 32)
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
@@ -37,7 +47,11 @@ def main():
     for kernels in (half, int8):
         for rows in (1, 5):
             run_linear(kernels, slice(rows), activation=Activation.SILU, gated=True, norm="rms")
+    for form, rows in (("Q2_K", 5), ("Q5_K", 1), ("IQ4_NL", 5), ("float8", 5)):
+        run_quantized(half, form, inputs=256, row_counts=[rows])
+    for form in forms:
+        run_quantized(half, form, inputs=4096, row_counts=[1, 5, 64, 300])
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

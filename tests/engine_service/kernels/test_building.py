@@ -17,7 +17,17 @@ def test_every_triton_kernel_compiles_for_sm_90():
     command = [sys.executable, "-m", "tests.support.compile_for_hopper"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    names = {"attention", "combine", "store", "normalize", "finish", "row_product", "int8_product"}
+    names = {
+        "attention",
+        "combine",
+        "store",
+        "normalize",
+        "finish",
+        "row_product",
+        "packed_product",
+        "embed",
+        "reorder",
+    }
     assert set(done.stdout.split()) == {f"{name}_kernel" for name in names}
 
 

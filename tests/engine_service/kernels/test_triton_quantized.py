@@ -1,6 +1,9 @@
 """The Triton kernels on quantized weights: on a GPU if there is one, and else in Triton's interpreter."""
 
 import dataclasses
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -66,7 +69,7 @@ def test_products_agree_with_the_reference(form):
 @pytest.mark.parametrize("rows", [1, 5, 29, 270])
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_long_rows_in_any_order(rows, shuffled):
-    matrix = random_quantized(FORMS["Q5_K"], 7, 2100 if rows < 10 else INPUTS, shuffled=shuffled)
+    matrix = random_quantized(FORMS["Q5_K"], 7, 4400 if rows < 10 else INPUTS, shuffled=shuffled)
     assert_agrees(triton_kernels(), matrix, rows, centered=rows == 5)
 
 
@@ -122,6 +125,14 @@ def test_packing_reads_a_few_rows_at_a_time(monkeypatch):
 @pytest.mark.parametrize("rows", [1, 5])
 def test_float16_activations(rows):
     assert_agrees(triton_kernels(torch.float16), random_quantized(FORMS["asymmetric 4"], 6, INPUTS), rows, 3e-3)
+
+
+@pytest.mark.slow
+def test_every_form_compiles_for_sm_90():
+    command = [sys.executable, "-m", "tests.support.compile_for_hopper", *FORMS]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split().count("packed_product_kernel") >= 3 * len(FORMS)
 
 
 @needs_gpu
