@@ -26,9 +26,7 @@ class QuantizedLayout:
     order: Tensor | None
 
 
-@functools.cache
-def form_library(instruction_set: str, form: Form, integer: bool) -> ctypes.CDLL:
-    """A library for each form keeps its loops free of choices, and compiles only what a model uses."""
+def form_defines(form: Form, integer: bool) -> list[str]:
     values = {
         "ARITHMETIC": "IntegerArithmetic" if integer else "FloatArithmetic",
         "SCALE": _SCALE_TYPES[form.scale_type],
@@ -37,7 +35,13 @@ def form_library(instruction_set: str, form: Form, integer: bool) -> ctypes.CDLL
     }
     for name in ("bits", "block", "zero", "is_float8", "has_offsets", "group", "has_small_steps"):
         values[name.upper()] = int(getattr(form, name))
-    defines = [f"-DFORM_{name}={value}" for name, value in values.items()]
+    return [f"-DFORM_{name}={value}" for name, value in values.items()]
+
+
+@functools.cache
+def form_library(instruction_set: str, form: Form, integer: bool) -> ctypes.CDLL:
+    """A library for each form keeps its loops free of choices, and compiles only what a model uses."""
+    defines = form_defines(form, integer)
     try:
         return compiled_library("form_library.cpp", instruction_set, defines, f"kernels for {form.bits}-bit weights")
     except BuildError as error:
