@@ -49,11 +49,12 @@ def test_integer_products_round_only_the_inputs_and_ignore_the_batch(instruction
         assert relative_error(product(kernels, weight, whole_numbers), expected) < 1e-5
 
 
-@pytest.mark.parametrize("form", ["Q8_0", "Q4_0", "Q5_0", "Q6_K"])
-def test_the_largest_codes_and_inputs_do_not_overflow(instruction_set, form):
-    blocks = random_quantized(FORMS[form], 2, 256).read(0, 2)
-    codes = torch.tensor([[0], [2 ** FORMS[form].bits - 1]], dtype=torch.uint8).expand(2, 256)
-    weight = Quantized(FORMS[form], (2, 256), lambda first, end: Blocks(codes, *blocks[1:]))
+@pytest.mark.parametrize("form", [name for name, form in FORMS.items() if not form.is_float8])
+def test_no_code_overflows_with_the_largest_inputs(instruction_set, form):
+    count = 2 ** FORMS[form].bits
+    blocks = random_quantized(FORMS[form], count, 256).read(0, count)
+    codes = torch.arange(count, dtype=torch.uint8)[:, None].expand(count, 256)
+    weight = Quantized(FORMS[form], (count, 256), lambda first, end: Blocks(codes, *blocks[1:]))
     x = torch.tensor([[1.0], [-1.0]]).expand(2, 256)
     actual = product(CpuKernels(instruction_set, 1, Layout.INT8), weight, x)
     assert relative_error(actual, product(ReferenceKernels(), weight, x)) < 1e-5

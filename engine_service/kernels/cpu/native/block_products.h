@@ -75,14 +75,14 @@ struct FloatArithmetic : FloatInputs {
 
 // Each chunk of a row is rounded to int8, with its own scale. A group's products are added up as integers.
 struct IntegerArithmetic {
-  static constexpr int ROWS = REGISTERS == 32 ? 6 : 3, GROUPS = CHUNK / GROUP;
-  using Dot = IntegerDot<LARGEST_CODE, GROUP>;
+  static constexpr int ROWS = REGISTERS == 32 ? 6 : 4, GROUPS = CHUNK / GROUP;
+  using Dot = IntegerDot<LARGEST_CODE, ZERO, GROUP>;
 
   struct Chunk {
     int8_t values[CHUNK];
     float scale;
     // With each group's sum, the codes' zero and the weights' offsets cost one operation a group.
-    int32_t starts[GROUPS];
+    Dot::Start starts[GROUPS];
     float negated_sums[HAS_OFFSETS ? GROUPS : 0];
   };
 
@@ -93,7 +93,7 @@ struct IntegerArithmetic {
       Floats lanes = {};
       UNROLL for (int i = 0; i < GROUP / LANES; i++) lanes += rounded[group * GROUP / LANES + i];
       float total = sum(lanes);
-      to.starts[group] = (Dot::SUBTRACTED - ZERO) * int32_t(total);
+      to.starts[group] = Dot::start_for(to.values + group * GROUP, int32_t(total));
       if constexpr (HAS_OFFSETS) to.negated_sums[group] = -total * to.scale;
     }
   }
@@ -103,8 +103,7 @@ struct IntegerArithmetic {
     HalfBlock halves[2] = {{block, 0}, {block, 1}};
     UNROLL for (int group = 0; group < GROUPS; group++) {
       Ints totals[R][2];
-      auto start = [&](int r) { return Dot::SUBTRACTED == ZERO ? Ints{} : splat(x[r].starts[group]); };
-      UNROLL for (int r = 0; r < R; r++) totals[r][0] = totals[r][1] = Dot::begin(start(r));
+      UNROLL for (int r = 0; r < R; r++) totals[r][0] = totals[r][1] = Dot::begin(x[r].starts[group]);
       UNROLL for (int at = group * GROUP; at < (group + 1) * GROUP; at += PIECE) {
         Ints left = halves[0].codes(chunk, at / PIECE), right = halves[1].codes(chunk, at / PIECE);
         UNROLL for (int r = 0; r < R; r++) {
@@ -116,7 +115,8 @@ struct IntegerArithmetic {
       UNROLL for (int half = 0; half < 2; half++) {
         Floats scales = halves[half].scales(chunk * GROUPS + group);
         UNROLL for (int r = 0; r < R; r++) {
-          sums[r][half] = fma(to_floats(Dot::end(totals[r][half], start(r))), scales * x[r].scale, sums[r][half]);
+          Ints total = Dot::end(totals[r][half], x[r].starts[group]);
+          sums[r][half] = fma(to_floats(total), scales * x[r].scale, sums[r][half]);
         }
         if constexpr (HAS_OFFSETS) {
           Floats offsets = halves[half].offsets(chunk * GROUPS + group);

@@ -15,8 +15,10 @@ using Scale = FORM_SCALE;
 constexpr int BITS = FORM_BITS, BLOCK = FORM_BLOCK;
 constexpr bool HAS_OFFSETS = FORM_HAS_OFFSETS, HAS_STEPS = FORM_GROUP > 0, HAS_SMALL_STEPS = FORM_HAS_SMALL_STEPS;
 constexpr bool HAS_LEVELS = FORM_HAS_LEVELS, IS_FLOAT8 = FORM_IS_FLOAT8;
-// Levels are looked up plus 128, so that they can be treated as 8-bit codes.
-constexpr int ZERO = HAS_LEVELS ? 128 : FORM_ZERO, LARGEST_CODE = HAS_LEVELS ? 255 : (1 << BITS) - 1;
+constexpr int8_t LEVELS[16] = {FORM_LEVELS};
+// Levels are looked up less the lowest of them, so that they can be treated as codes.
+constexpr int ZERO = HAS_LEVELS ? -*std::min_element(LEVELS, LEVELS + 16) : FORM_ZERO;
+constexpr int LARGEST_CODE = HAS_LEVELS ? ZERO + *std::max_element(LEVELS, LEVELS + 16) : (1 << BITS) - 1;
 // The inputs whose products are added up as integers.
 constexpr int GROUP = HAS_STEPS ? FORM_GROUP : CHUNK;
 
@@ -43,14 +45,14 @@ INLINE Ints plane_bits(const char* plane, int piece) {
 }
 
 INLINE Ints look_up_levels(Ints codes) {
-  static constexpr int8_t levels[16] = {FORM_LEVELS};
+  using Table = uint8_t __attribute__((vector_size(16)));
+  Table table = load<Table>(LEVELS) + uint8_t(ZERO);
 #if defined(__AVX512F__)
-  return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(levels) ^ _mm_set1_epi8(-128)), (__m512i)codes);
+  return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)codes);
 #elif defined(__AVX2__)
-  __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(levels) ^ _mm_set1_epi8(-128));
-  return (Ints)_mm256_shuffle_epi8(table, (__m256i)codes);
+  return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), (__m256i)codes);
 #else
-  return (Ints)vqtbl1q_u8(load<uint8x16_t>(levels) ^ vdupq_n_u8(128), (uint8x16_t)codes);
+  return (Ints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
 #endif
 }
 

@@ -21,13 +21,13 @@ INLINE Ints byte_sizes(Ints a) { return (Ints)_mm256_abs_epi8((__m256i)a); }
 INLINE Ints with_signs(Ints a, Ints signs) { return (Ints)_mm256_sign_epi8((__m256i)a, (__m256i)signs); }
 #endif
 
-// A sum of COUNT products is `end(add(...add(begin(start), ...)...), start)`. It has SUBTRACTED taken off each code.
-template <int LARGEST, int COUNT>
+// Sums of COUNT products of an input and a code less ZERO: `end(add(...add(begin(start), ...)...), start)`.
+// Each processor's instructions take their own SUBTRACTED off a code, and `start` makes up the difference.
+template <int LARGEST, int ZERO, int COUNT>
 struct IntegerDot {
 #if defined(HAS_VNNI)
+  static constexpr bool STAYS_SHORT = false;
   static constexpr int SUBTRACTED = 0;
-  static INLINE Ints begin(Ints start) { return start; }
-  static INLINE Ints end(Ints total, Ints) { return total; }
 
   static INLINE Ints add(Ints total, Ints codes, Ints inputs) {
 #if defined(__AVX512F__)
@@ -39,15 +39,15 @@ struct IntegerDot {
 #endif
   }
 #elif defined(__AVX2__)
-  static constexpr int SUBTRACTED = LARGEST > 127 ? 128 : 0;
-  // Small codes cannot overflow 16 bits, so their sums are widened only once.
-  static constexpr bool STAYS_SHORT = COUNT / 2 * LARGEST * 127 <= INT16_MAX;
-  static INLINE Ints begin(Ints start) { return STAYS_SHORT ? Ints{} : start; }
-  static INLINE Ints end(Ints total, Ints start) { return STAYS_SHORT ? add_pairs(total) + start : total; }
+  // Sums that fit 16 bits are widened only once. Those of 5-bit and 6-bit codes fit if the codes are centred on zero.
+  // The start does that, and then a sum that wraps around on the way still ends right.
+  static constexpr int MIDDLE = (LARGEST + 1) / 2, LARGEST_FOR_SHORTS = INT16_MAX / 127 / (COUNT / 2);
+  static constexpr bool STAYS_SHORT = MIDDLE <= LARGEST_FOR_SHORTS;
+  static constexpr int SUBTRACTED = LARGEST > 127 ? 128 : STAYS_SHORT && LARGEST > LARGEST_FOR_SHORTS ? MIDDLE : 0;
 
   static INLINE Ints add(Ints total, Ints codes, Ints inputs) {
     using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
-    if (SUBTRACTED) {
+    if (LARGEST > 127) {
       // Moving the weight's sign to the input keeps each pair's sum within 16 bits.
       codes ^= int32_t(0x80808080);
       inputs = with_signs(inputs, codes), codes = byte_sizes(codes);
@@ -59,9 +59,8 @@ struct IntegerDot {
     return total;
   }
 #else
+  static constexpr bool STAYS_SHORT = false;
   static constexpr int SUBTRACTED = LARGEST > 127 ? 128 : 0;
-  static INLINE Ints begin(Ints start) { return start; }
-  static INLINE Ints end(Ints total, Ints) { return total; }
 
   static INLINE Ints add(Ints total, Ints codes, Ints inputs) {
     int8x16_t w = (int8x16_t)(SUBTRACTED ? codes ^ int32_t(0x80808080) : codes), x = (int8x16_t)inputs;
@@ -73,4 +72,35 @@ struct IntegerDot {
 #endif
   }
 #endif
+
+  static constexpr bool IS_CENTERED = STAYS_SHORT && SUBTRACTED;
+
+  struct Start {
+    int32_t wide;
+    // For the two halves of a lane, which take alternate pairs of inputs.
+    int16_t shorts[IS_CENTERED ? 2 : 0];
+  };
+
+  static INLINE Start start_for(const int8_t* inputs, int32_t their_sum) {
+    Start start{(SUBTRACTED - ZERO) * their_sum};
+    if constexpr (IS_CENTERED) {
+      for (int i = 0; i < COUNT; i++) start.shorts[i / 2 % 2] -= SUBTRACTED * inputs[i];
+    }
+    return start;
+  }
+
+  static INLINE Ints begin(const Start& start) {
+    if constexpr (IS_CENTERED) return splat(load<int32_t>(start.shorts));
+    return STAYS_SHORT ? Ints{} : wide(start);
+  }
+
+  static INLINE Ints end(Ints total, const Start& start) {
+#if defined(__AVX2__)
+    if (STAYS_SHORT) return add_pairs(total) + wide(start);
+#endif
+    return total;
+  }
+
+ private:
+  static INLINE Ints wide(const Start& start) { return SUBTRACTED == ZERO ? Ints{} : splat(start.wide); }
 };

@@ -134,26 +134,26 @@ INLINE float round_chunk(const float* from, int8_t* to, Floats (&rounded)[CHUNK 
 // Each chunk of a row, and of a column of weights, has its own scale. A lane holds four inputs of one column.
 struct Int8Product {
   static constexpr int ROWS = REGISTERS == 32 ? 6 : 4, PIECE_BYTES = 2 * sizeof(Ints);
+  // Weights are stored plus 128, as VNNI wants one unsigned operand.
+  using Dot = IntegerDot<255, 128, CHUNK>;
+
   struct Chunk {
     int8_t values[CHUNK];
     float scale;
-    int32_t offset;  // Where the integer sum starts.
+    Dot::Start start;
   };
-
-  // Weights are stored plus 128, as VNNI wants one unsigned operand; `offset` takes that back out.
-  using Dot = IntegerDot<255, CHUNK>;
 
   static INLINE void pack(const float* from, Chunk& to) {
     Floats rounded[CHUNK / LANES], total = {};
     to.scale = round_chunk(from, to.values, rounded);
     UNROLL for (Floats each : rounded) total += each;
-    to.offset = (Dot::SUBTRACTED - 128) * int32_t(sum(total));
+    to.start = Dot::start_for(to.values, int32_t(sum(total)));
   }
 
   template <int R>
   static INLINE void accumulate(const Chunk* x, Cursor at, Floats (&sums)[R][2]) {
     Ints totals[R][2];
-    UNROLL for (int r = 0; r < R; r++) totals[r][0] = totals[r][1] = splat(x[r].offset);
+    UNROLL for (int r = 0; r < R; r++) totals[r][0] = totals[r][1] = Dot::begin(x[r].start);
     UNROLL for (int k = 0; k < CHUNK; k += PIECE, at.piece += at.stripe_bytes) {
       Ints left = load<Ints>(at.piece), right = load<Ints>(at.piece + sizeof(Ints));
       prefetch<PIECE_BYTES>(at.piece + at.lookahead);
@@ -168,7 +168,7 @@ struct Int8Product {
     prefetch<sizeof(Floats)>(at.scales + (at.lookahead >> at.apart));
     UNROLL for (int r = 0; r < R; r++) {
       UNROLL for (int half = 0; half < 2; half++) {
-        sums[r][half] = fma(to_floats(totals[r][half]), scales[half] * x[r].scale, sums[r][half]);
+        sums[r][half] = fma(to_floats(Dot::end(totals[r][half], x[r].start)), scales[half] * x[r].scale, sums[r][half]);
       }
     }
   }
