@@ -2,11 +2,13 @@
 
 import copy
 import logging
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from engine_service.kernels.host_memory import available_host_bytes
 from engine_service.kernels.interface import Attention, Kernels, Step
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows, RowBuffers
@@ -192,8 +194,7 @@ def _read(weights: Weights) -> Any:
     model, report = kind.from_pretrained(
         None,
         config=config,
-        # They are mapped from their files, not copied.
-        state_dict={name: dense(weights.source.read(name)) for name in weights.source.places},
+        state_dict=_float_tensors(weights),
         dtype=torch.float32 if weights.source.is_quantized else "auto",
         attn_implementation="eager",
         experts_implementation="eager",
@@ -204,6 +205,18 @@ def _read(weights: Weights) -> Any:
         raise _UnservableError(f"its weights lack {min(report['missing_keys'])}")
     _widen_constants(model)
     return model
+
+
+def _float_tensors(weights: Weights) -> dict[str, Tensor]:
+    """Floats are mapped from their files, not copied. Quantized weights are widened, and all held at once."""
+    stored = {name: weights.source.read(name) for name in weights.source.places}
+    if weights.source.is_quantized:
+        size = sum(math.prod(each.shape) for each in stored.values()) * torch.float32.itemsize
+        reason = f"{weights.checkpoint.config.model_type} is no built-in family, so its weights are widened to float32"
+        if size > (free := available_host_bytes()):
+            raise MemoryError(f"{reason}: they need {size / 1e9:.2f} GB, and {free / 1e9:.2f} GB is free")
+        logger.warning("%s (%.2f GB), and then stored as --precision says", reason, size / 1e9)
+    return {name: dense(each) for name, each in stored.items()}
 
 
 def _widen_constants(model: Any) -> None:

@@ -33,6 +33,8 @@ class Fp8(Scheme):
     def __init__(self, settings: Settings) -> None:
         settings.choice("fmt", ["e4m3"], "e4m3")
         settings.choice("expert_dtype", ["fp8"], "fp8")
+        # Some releases of GPTQModel save scales that divide, under the same name as those that multiply.
+        settings.choice("weight_scale_semantics", ["multiplier"], "multiplier")
         self.rounds_cache = bool(settings.values.get("kv_cache_scheme"))
         has_blocks = settings.values.get("weight_block_size") is not None
         self._layout = Fp8Layout(settings.block_size("weight_block_size") if has_blocks else None)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+from engine_service.kernels.quantized import dense
 from engine_service.weights.schemes.awq import Awq
 from engine_service.weights.schemes.compressed_tensors import CompressedTensors
 from engine_service.weights.schemes.fp8 import Fp8
@@ -22,12 +23,14 @@ _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
 }
+_QUANTIZED_PARTS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
 
 
 def with_scheme(checkpoint: Checkpoint, source: WeightSource) -> WeightSource:
     try:
         settings = _settings(checkpoint, source)
         if not settings.values:
+            _check_unquantized(source)
             return source
         scheme = _SCHEMES[settings.choice("quant_method", _SCHEMES)](settings)
         source = SchemeSource(source, scheme)
@@ -38,6 +41,16 @@ def with_scheme(checkpoint: Checkpoint, source: WeightSource) -> WeightSource:
     if scheme.rounds_cache:
         logger.info("The KV-cache scheme of %s is not applied: --cache sets how the cache is stored", checkpoint.name)
     return source
+
+
+def _check_unquantized(source: WeightSource) -> None:
+    """Without their scales, codes could pass for weights. Weights that were widened may have kept theirs."""
+    for name in source.places:
+        if not name.endswith(_QUANTIZED_PARTS):
+            continue
+        weight = f"{name.rpartition('.')[0]}.weight"
+        if weight not in source.places or dense(source.read(weight)).itemsize == 1:
+            raise SchemeError(f"{name} is part of a quantized weight, but its config.json has no quantization_config")
 
 
 def _settings(checkpoint: Checkpoint, source: WeightSource) -> Settings:

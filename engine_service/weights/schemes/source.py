@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -31,6 +32,7 @@ class SchemeSource(WeightSource):
                 self.places[name] = place
         for name in self.places:
             self._check(name)
+        self._check_all_are_read(scheme.parts)
         self.is_quantized = bool(self._layouts)
         if scheme.rounds_weights and not self.is_quantized:
             raise SchemeError("its configuration says that it is stored quantized, but none of its weights are")
@@ -56,6 +58,14 @@ class SchemeSource(WeightSource):
     def _mapped(self, name: str) -> Tensor:
         """Unlike `read`, it does not go through the tensor's pages."""
         return self._read(*self._files.places[name])
+
+    def _check_all_are_read(self, parts: Collection[str]) -> None:
+        """A further scale or offset would change what a module computes."""
+        for name in self._files.places:
+            module, _, part = name.rpartition(".")
+            is_known = part in (*parts, "weight", "bias") or _NOT_APPLIED.fullmatch(part)
+            if f"{module}.weight" in self._layouts and not is_known:
+                raise SchemeError(f"{name} is no part of its scheme, so Tandem cannot tell what it does")
 
     def _check(self, name: str) -> None:
         if name in self._layouts:

@@ -229,6 +229,7 @@ def test_what_is_not_applied_is_logged(opened, caplog):
         (awq(), {"group_size": 128}, r"scales has the shape \[12, 40\], and its scheme calls for \[3, 40\]"),
         (awq(), {"quant_method": "gptq"}, "scales has the shape"),
         (fp8(), {"fmt": "e5m2"}, "fmt is 'e5m2'"),
+        (fp8(), {"weight_scale_semantics": "inverse"}, "weight_scale_semantics is 'inverse'"),
         (fp8(), {"weight_block_size": [128]}, "two positive integers"),
         (fp8(), {"weight_block_size": [128, 128]}, "weight_scale_inv has the shape"),
         (fp8(), {"quant_method": "awq"}, "weight is stored as torch.float8_e4m3fn, but has no scales"),
@@ -274,6 +275,8 @@ def test_faulty_configurations(opened, recipe, changes, reason):
         (fp8(), "weight_scale_inv", None, "has no scales"),
         (fp8(), "weight", lambda weight: weight.bfloat16(), "weight is stored as torch.bfloat16"),
         (fp8(), "weight_scale_inv", lambda scales: scales.byte(), "weight_scale_inv is stored as torch.uint8"),
+        (awq(), "pre_quant_scale", lambda _: torch.ones(384), "pre_quant_scale is no part of its scheme"),
+        (FP8, "weight_global_scale", lambda _: torch.ones(1), "weight_global_scale is no part of its scheme"),
         (W8A8, "weight_scale", None, "weight is stored as torch.int8, but has no scales"),
         (W4A16, "weight_scale", None, "lack .*weight_scale"),
         (W4A16, "weight_shape", lambda shape: shape * 2**40, "weight_packed has the shape"),
@@ -296,6 +299,25 @@ def test_faulty_codes_are_refused_as_they_are_read(opened):
         assert_reads(opened(fp8().config, tensors), expected)
     with pytest.raises(StartupError, match="weight has values that do not fit in 4 bits"):
         assert_reads(opened(edited(W8A8.config, {"weights.num_bits": 4}), W8A8.quantize(matrix())[0]), expected)
+
+
+@pytest.mark.parametrize("recipe", [awq(), fp8(), FP8, W4A16])
+def test_quantized_tensors_with_no_configuration(opened, recipe):
+    with pytest.raises(StartupError, match=f"{MODULE}.* is part of a quantized weight, but .* no quantization_config"):
+        opened(None, recipe.quantize(matrix())[0])
+
+
+def test_widened_weights_that_kept_their_scales(opened):
+    tensors, expected = FP8.quantize(matrix())
+    assert torch.equal(opened(None, tensors | {"weight": expected}).read(f"{MODULE}.weight"), expected)
+
+
+def test_a_type_that_torch_lacks(opened):
+    file, _ = opened(FP8.config, FP8.quantize(matrix())[0]).places[f"{MODULE}.weight"]
+    header = json.dumps({f"{MODULE}.weight": {"dtype": "F6_E2M3", "shape": [2, 4], "data_offsets": [0, 6]}}).encode()
+    file.write_bytes(len(header).to_bytes(8, "little") + header + bytes(6))
+    with pytest.raises(StartupError, match=r"model\.safetensors .*F6_E2M3"):
+        open_weights(find_checkpoint(str(file.parent), weights=True))
 
 
 def test_other_faulty_files(opened):

@@ -6,6 +6,11 @@ import random
 import pytest
 import torch
 
+from engine_service.kernels.reference import ReferenceKernels
+from engine_service.models import generic
+from engine_service.weights.formats import open_weights
+from engine_service.weights.reader import Weights
+from tandem.checkpoint import find_checkpoint
 from tandem_client import Client
 from tests.engine_service.loop.test_determinism import CASES, answers
 from tests.engine_service.test_parity import check_all, draw_cases
@@ -54,13 +59,23 @@ def test_exact_gives_the_tokens_of_generate(tmp_path, family, recipe):
         assert_exact(engine, Oracle(widened))
 
 
+def test_a_model_of_no_built_in_family_must_fit_once_widened(tmp_path, monkeypatch):
+    stored, _ = save_quantized("olmo2", gptq(), tmp_path)
+    checkpoint = find_checkpoint(str(stored), weights=True)
+    source = open_weights(checkpoint)
+    monkeypatch.setattr(generic, "available_host_bytes", lambda: 2 * source.stored_bytes)
+    with pytest.raises(MemoryError, match="olmo2 is no built-in family, so its weights are widened to float32"):
+        generic.load(Weights(checkpoint, source, ReferenceKernels()))
+
+
 def test_every_mode_with_a_quantized_draft(tmp_path):
-    stored, widened = save_quantized("llama", ACT_ORDER, tmp_path / "main")
+    # Both round to the same weights, so the draft is always right.
+    stored, widened = save_quantized("llama", gptq(sym=False), tmp_path / "main")
     draft, _ = save_quantized("llama", awq(), tmp_path / "draft")
     with start_engine(stored, precision="exact", assistant_model=str(draft), step_tokens=37) as engine:
         assert_exact(engine, Oracle(widened), 32, MODES)
         usage = engine.generate(PROMPT, max_new_tokens=30, use_assistant=True, assistant_confidence_threshold=0.0).usage
-        assert usage.accepted_tokens > 0
+        assert usage.accepted_tokens == usage.drafted_tokens > 0
 
 
 @pytest.mark.parametrize(
