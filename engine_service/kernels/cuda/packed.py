@@ -105,6 +105,7 @@ def _arrays(blocks: Blocks, coding: Coding) -> Arrays:
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:
+    """From a byte for each code, by joining neighbours until the bytes are full."""
     codes = codes.contiguous()
     while bits < 8:
         pairs = codes.view(torch.int16)
@@ -150,12 +151,12 @@ def load_tile(
     scales = _load(arrays.scales, rows, first, COLUMNS, BLOCK_K, GROUP, CODING.block // GROUP).to(tl.float32)
     if arrays.scale_steps is not None:
         steps = _load(arrays.scale_steps, rows, first, COLUMNS, BLOCK_K, GROUP)
-        scales *= steps & 15 if CODING.has_small_steps else steps
+        scales *= (steps & 15) if CODING.has_small_steps else steps
     offsets = scales
     if CODING.has_offsets:
         offsets = _load(arrays.offsets, rows, first, COLUMNS, BLOCK_K, GROUP, CODING.block // GROUP).to(tl.float32)
         if CODING.has_small_steps:
-            offsets *= steps >> 4 & 15
+            offsets *= (steps >> 4) & 15
         elif arrays.offset_steps is not None:
             offsets *= _load(arrays.offset_steps, rows, first, COLUMNS, BLOCK_K, GROUP)
     return Tile(low_bits, high_bits, scales, offsets)
@@ -173,8 +174,10 @@ def _split(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _as_floats(codes: tl.tensor, place: tl.tensor, ZERO: tl.constexpr) -> tl.tensor:
     """Puts codes in the fraction of a float whose bit `place` counts ones, which is faster than converting them."""
-    # No grid has a third axis. An instruction holds one constant, so the mask and a known base would take two.
-    base = (127 + 23 - place + tl.program_id(2)) << 23
+    # Zero, as no grid has a third axis. One instruction can mask a code and add the base, but it holds only one
+    # constant: so the compiler must not know the base.
+    hidden_zero = tl.program_id(2)
+    base = (127 + 23 - place + hidden_zero) << 23
     return (codes << place | base).to(tl.float32, bitcast=True) - (base.to(tl.float32, bitcast=True) + ZERO)
 
 
@@ -189,11 +192,12 @@ def _levels(tile: Tile, CODING: tl.constexpr) -> tl.tensor:
         bits = ((codes & 127) << 7) | ((codes & 128) << 8)
         levels = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
     elif len(CODING.levels) > 0:
+        # A code's upper two bits pick a word of the table, and its lower two a byte of that.
         is_odd = (codes & 4) != 0
         low = tl.where(is_odd, CODING.levels[1], CODING.levels[0])
         high = tl.where(is_odd, CODING.levels[3], CODING.levels[2])
-        octets = tl.where(codes < 8, low, high) >> (codes & 3) * 8
-        levels = _as_floats(octets & 255 ^ 128, tl.full((), 0, tl.int32), 128)
+        octets = tl.where(codes < 8, low, high) >> ((codes & 3) * 8)
+        levels = _as_floats((octets & 255) ^ 128, tl.full((), 0, tl.int32), 128)
     else:
         # Each goes back to where it lay in its half of a word, so that the compiler drops both shifts.
         places = tl.arange(0, codes.shape[1]) * CODING.low_bits % 16

@@ -140,7 +140,9 @@ def row_blocks(layer: Linear, inputs: int) -> tuple[int, int, int]:
 def row_product(x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
     """All of `linear` for one row, which is in the order of the layer's columns. `norm` is an RMSNorm with no bias."""
     out, inputs = x.new_empty(1, layer.out_features, dtype=dtype), x.shape[1]
-    weight, coding, columns = (layer.weight, None, inputs) if layer.layout is None else layer.layout[:3]
+    weight, coding, columns = layer.weight, None, inputs
+    if layer.layout is not None:
+        weight, coding, columns = layer.layout.arrays, layer.layout.coding, layer.layout.columns
     block_n, block_k, warps = row_blocks(layer, inputs)
     row_product_kernel[(triton.cdiv(layer.out_features, block_n),)](
         *(x, out, weight, layer.bias, residual),
@@ -153,14 +155,23 @@ def row_product(x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | 
     return out
 
 
+def _tile_blocks(rows: int) -> tuple[int, int, int, int]:
+    """Rows, outputs and inputs that a program handles at once, and its warps."""
+    if rows <= 16:
+        return 16, 32, 256, 4
+    if rows <= 256:
+        return 64, 64, 128, 4
+    return 128, 128, 64, 8
+
+
 def packed_product(x: Tensor, weight: Packed, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """x @ weight.T + bias. `x` is in the order of the weight's columns."""
     (rows, inputs), outputs = x.shape, len(weight.arrays.scales)
     out = x.new_empty(rows, outputs, dtype=dtype)
-    block_m, block_n, block_k = (16, 32, 256) if rows <= 16 else (64, 64, 128) if rows <= 256 else (128, 128, 64)
+    block_m, block_n, block_k, warps = _tile_blocks(rows)
     packed_product_kernel[(triton.cdiv(rows, block_m), triton.cdiv(outputs, block_n))](
         *(x, out, weight.arrays, bias, rows, weight.coding, inputs, weight.columns, outputs),
         *(block_m, block_n, block_k),
-        num_warps=8 if rows > 256 else 4,
+        num_warps=warps,
     )
     return out
