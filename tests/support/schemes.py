@@ -66,8 +66,10 @@ def gptq(bits=4, group_size=32, sym=True, desc_act=False, checkpoint_format="gpt
     def quantize(weight):
         groups = _groups(weight, group_size)[_shuffle(weight) if desc_act else slice(None)]
         codes, scales, zeros, widened = _round(weight, bits, groups, sym)
-        zeros = (zeros - 1) % 2**bits if checkpoint_format == "gptq" else zeros
         tensors = {"qweight": _pack_rows(codes.T, bits), "qzeros": _pack_rows(zeros, bits).T}
+        if checkpoint_format == "gptq":
+            # As in GPTQModel, a zero point of 0 borrows from its neighbour.
+            tensors["qzeros"] -= _pack_rows(torch.ones_like(zeros), bits).T
         return tensors | {"scales": scales.T, "g_idx": groups.int()}, widened
 
     config = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "sym": sym, "desc_act": desc_act}

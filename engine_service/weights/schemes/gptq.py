@@ -20,7 +20,7 @@ class GptqLayout:
     symmetric: bool
     act_order: bool
     # The first version of the format stores each zero point less one.
-    zero_bias: int
+    is_v1: bool
 
     def read(self, module: Module) -> Quantized:
         per_word, middle = 32 // self.bits, 2 ** (self.bits - 1)
@@ -32,8 +32,11 @@ class GptqLayout:
         if "g_idx" in module or self.act_order:
             groups_of_inputs = module.groups_of_inputs("g_idx", inputs, group_size)
         scales = module.scales("scales", (groups, outputs))
-        stored_zeros = unpack(module.tensor("qzeros", [torch.int32], (groups, -(-outputs // per_word))), self.bits)
-        zero_points = (stored_zeros[:, :outputs] + self.zero_bias) & (2**self.bits - 1)
+        zero_words = module.tensor("qzeros", [torch.int32], (groups, -(-outputs // per_word)))
+        if self.is_v1:
+            # GPTQModel subtracts from whole words, so a zero point of 0 has borrowed from its neighbour.
+            zero_words = zero_words + (0x11111111 if self.bits == 4 else 0x01010101)
+        zero_points = unpack(zero_words, self.bits)[:, :outputs]
         if self.symmetric and any((zero_points == middle + error).all() for error in (-1, 1)):
             raise module.refusal("qzeros", "is off by one: checkpoint_format names the wrong one of gptq and gptq_v2")
         return in_groups(
@@ -52,6 +55,7 @@ class Gptq(Scheme):
 
     def __init__(self, settings: Settings) -> None:
         self._layout = _layout(settings)
+        self.rounds_activations = bool(settings.values.get("activation"))
         # The first that matches a module decides. With no layout, the module is not quantized.
         self._rules: list[tuple[re.Pattern[str], GptqLayout | None]] = []
         dynamic = settings.part("dynamic")
@@ -81,5 +85,5 @@ def _layout(settings: Settings) -> GptqLayout:
         group_size=settings.group_size(),
         symmetric=settings.get("sym", bool, True),
         act_order=settings.get("desc_act", bool, False),
-        zero_bias=int(settings.choice(key, ["gptq", "gptq_v2"], "gptq") == "gptq"),
+        is_v1=settings.choice(key, ["gptq", "gptq_v2"], "gptq") == "gptq",
     )

@@ -197,6 +197,10 @@ def test_what_is_not_applied_is_logged(opened, caplog):
     assert not opened(config, {"weight": expected}).is_quantized
     assert "KV-cache scheme" in caplog.text
 
+    caplog.clear()
+    opened(gptq().config | {"activation": "w4afp8"}, gptq().quantize(matrix())[0])
+    assert "activation scheme" in caplog.text
+
     opened(gptq(group_size=24).config, gptq(group_size=24).quantize(matrix())[0])
     assert "Groups of 24 weights are padded to 32" in caplog.text
 
