@@ -145,12 +145,18 @@ def _load(
 ) -> _Loaded:
     size = source.stored_bytes
     logger.info("Loading %s (%.2f GB)", checkpoint.name, size / 1e9)
-    stored_width = (getattr(checkpoint.config, "dtype", None) or torch.float32).itemsize
-    width = {Precision.HALF: 2, Precision.INT8: 1}.get(precision, stored_width)
-    needed = (size if source.is_quantized else size * width // stored_width) // shard.ranks
+    needed = _bytes_once_loaded(checkpoint, source, precision) // shard.ranks
     require_memory(needed, free_bytes(kernels.device), "the weights need", "try a smaller model or --precision int8")
     model = load_model(Weights(checkpoint, source, kernels, shard))
     return _Loaded(checkpoint, model, size, source.digest())
+
+
+def _bytes_once_loaded(checkpoint: Checkpoint, source: WeightSource, precision: Precision) -> int:
+    widths = {Precision.HALF: 2, Precision.INT8: 1}
+    if source.is_quantized:
+        return source.stored_bytes + source.widened_weights * widths.get(precision, torch.float32.itemsize)
+    stored_width: int = (getattr(checkpoint.config, "dtype", None) or torch.float32).itemsize
+    return source.stored_bytes * widths.get(precision, stored_width) // stored_width
 
 
 def _check_draft(main: Checkpoint, vocabulary: Vocabulary, draft: Checkpoint) -> None:

@@ -207,15 +207,24 @@ def _find_folder(model: str, revision: str | None, weights: bool) -> Checkpoint:
     has_config = (folder / "config.json").is_file()
     if weights and commit and has_config:
         download_weights(model, commit)
+    lacks_weights = weights and not _has_weights(files_in(folder))
     # Many repositories of GGUF files have a config.json too, and a few have a tokenizer.
-    lacks_weights = weights and not any(file.suffix in _WEIGHT_SUFFIXES for file in folder.glob("*"))
     if not has_config or lacks_weights or not any(folder.glob("tokenizer*")):
-        names = list_files(model, commit)[0] if commit else files_in(folder)
-        if (tags := tags_of(names)) and not (has_config and any(name.endswith(_WEIGHT_SUFFIXES) for name in names)):
-            raise StartupError(f"{model} holds GGUF files; name one as in {model}:{tags[0]}. It has {', '.join(tags)}")
+        _refuse_untagged(model, list_files(model, commit)[0] if commit else files_in(folder))
     if not has_config:
         raise StartupError(f"{model} is not a transformers model: it has no config.json")
     return Checkpoint(model, folder, commit)
+
+
+def _has_weights(names: list[str]) -> bool:
+    return any(name.endswith(_WEIGHT_SUFFIXES) and "/" not in name for name in names)
+
+
+def _refuse_untagged(model: str, names: list[str]) -> None:
+    """Does nothing unless GGUF files are all that there is to serve."""
+    tags = tags_of(names)
+    if tags and not ("config.json" in names and _has_weights(names)):
+        raise StartupError(f"{model} holds GGUF files; name one as in {model}:{tags[0]}. It has {', '.join(tags)}")
 
 
 def _folder_and_commit(model: str, revision: str | None) -> tuple[Path, str]:

@@ -5,6 +5,9 @@ from torch import Tensor
 
 from engine_service.weights.reader import Weights
 
+# 4 GB, which is eight million positions for most models. A longer context is a fault, and would exhaust the memory.
+_MAX_ENTRIES = 2**30
+
 
 def rotation_table(weights: Weights, layer_type: str | None = None) -> Tensor:
     """[positions, head_dim]: cosines, then sines. The arithmetic is that of transformers, to round alike."""
@@ -28,5 +31,8 @@ def rotation_table(weights: Weights, layer_type: str | None = None) -> Tensor:
     if "rope_freqs.weight" in weights:
         # How a GGUF file states Llama 3's scaling.
         frequencies = frequencies / weights.tensor("rope_freqs.weight")
-    angles = torch.arange(weights.checkpoint.context_length, dtype=torch.float32)[:, None] * frequencies
+    positions = weights.checkpoint.context_length
+    if positions * head_dim > _MAX_ENTRIES:
+        raise weights.refusal(f"its context is {positions} tokens; at most {_MAX_ENTRIES // head_dim} can be rotated")
+    angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
     return (torch.cat([angles.cos(), angles.sin()], dim=1) * float(scale)).to(weights.kernels.device)

@@ -23,6 +23,8 @@ class WeightSource(ABC):
     filename: ClassVar[str]
     # Whether its weights have been rounded already, which makes lossy arithmetic the default.
     is_quantized = False
+    # How many weights of a quantized model come as floats, because no kernel reads the form that they are stored in.
+    widened_weights = 0
 
     def __init__(self, files: list[Path]) -> None:
         self.stored_bytes = sum(file.stat().st_size for file in files)

@@ -3,6 +3,7 @@
 import inspect
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ _USUAL_ROLES = ("system", "user", "assistant", "tool")
 _SYSTEM_ROLES = ("system", "developer")
 # About what a template writes around a message or a part, so that a flood of empty ones counts too.
 _MARKUP_CHARACTERS = 32
+_PROBE = "0123456789"
 
 
 class _Message(NamedTuple):
@@ -59,7 +61,7 @@ class ChatTemplate:
         self._model = checkpoint.name
         self._tokenizer = tokenizer
         self._max_length = max_length
-        self._takes_parts = takes_parts
+        self._has_media = takes_parts
         # A media processor's template is kept apart from the tokenizer's, and is the one that knows about images.
         own = checkpoint.read_json("chat_template.json").get("chat_template") or tokenizer.chat_template
         found = read_template(file) if file else (own or {})
@@ -133,6 +135,19 @@ class ChatTemplate:
             raise FieldError(field, f"the chat template refused it: {first_line(error)}") from error
         return text
 
+    @cached_property
+    def _reads_only_parts(self) -> bool:
+        """A vision model's template may drop plain text. Its GGUF file has the template, but only the text model."""
+
+        def shows(content: Any) -> bool:
+            message = _Message({"role": "user", "content": content}, [])
+            try:
+                return _PROBE in self.render(Conversation([message], [], {}, False), "chat")
+            except FieldError:
+                return False
+
+        return "default" in self._templates and not shows(_PROBE) and shows([{"type": "text", "text": _PROBE}])
+
     def _template_name(self, has_tools: bool) -> str:
         return "tool_use" if has_tools and "tool_use" in self._templates else "default"
 
@@ -166,7 +181,7 @@ class ChatTemplate:
             else:
                 # Templates from before video was added would drop the part.
                 parts.append({"type": "video"} if "video" in words else {"type": "text", "text": "<video>"})
-        if self._takes_parts:
+        if self._has_media or self._reads_only_parts:
             return parts or [{"type": "text", "text": message.content}]
         return message.content or "".join(part["text"] for part in parts)
 

@@ -14,6 +14,7 @@ Values = dict[str, Any]
 
 _DTYPES = {"F32": "float32", "F16": "float16"}
 _DEFAULT_ROPE_BASE = 10000.0
+_YARN_KEYS = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow", "attention_factor": "yarn_attn_factor"}
 # At these values, a setting changes nothing.
 _NEUTRAL = {
     "expert_count": 0,
@@ -26,8 +27,9 @@ _NEUTRAL = {
     "rope.scaling.attn_factor": 1,
     "tensor_data_layout": "reference",
 }
-# These tell only how the model was trained, unless YaRN reads them.
-_HISTORY = ("rope.scaling.finetuned", "rope.scaling.original_context_length")
+# The first two tell only how the model was trained, unless YaRN reads them. Some converters write the last for Qwen2,
+# whose layers are never parallel.
+_WITHOUT_EFFECT = ("rope.scaling.finetuned", "rope.scaling.original_context_length", "use_parallel_residual")
 
 
 class _Settings:
@@ -35,7 +37,7 @@ class _Settings:
 
     def __init__(self, header: Header) -> None:
         self.header, self._prefix = header, f"{header.architecture}."
-        self._read = set(_HISTORY)
+        self._read = set(_WITHOUT_EFFECT)
 
     def get(self, key: str, kind: type, *default: Any) -> Any:
         self._read.add(key)
@@ -46,6 +48,10 @@ class _Settings:
         if not 0 < value < math.inf:
             raise self.header.refusal(f"its {self._prefix}{key} is {value}, and must be positive")
         return value
+
+    def positive_or_off(self, key: str, kind: type, default: float = 0) -> Any:
+        """Files write "off" as zero."""
+        return self.positive(key, kind, default) if self.get(key, kind, default) else None
 
     def require(self, key: str, expected: float, reason: str) -> None:
         if (value := self.get(key, type(expected), expected)) != expected:
@@ -140,16 +146,15 @@ def _rope(settings: _Settings) -> Values:
     if kind == "yarn":
         context = settings.positive("rope.scaling.original_context_length", int, settings.positive("context_length"))
         scaled["original_max_position_embeddings"] = context
-        names = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow", "attention_factor": "yarn_attn_factor"}
-        scaled |= {
-            name: value for name, key in names.items() if (value := settings.get(f"rope.scaling.{key}", float, 0))
-        }
+        for name, key in _YARN_KEYS.items():
+            if value := settings.positive_or_off(f"rope.scaling.{key}", float):
+                scaled[name] = value
     return scaled
 
 
 def _llama(settings: _Settings) -> Values:
     """Mistral's files go by this architecture too."""
-    window = settings.get("attention.sliding_window", int, 0)
+    window = settings.positive_or_off("attention.sliding_window", int)
     kind = {"model_type": "mistral", "sliding_window": window} if window else {"model_type": "llama"}
     return _decoder(settings) | kind
 
@@ -161,9 +166,10 @@ def _qwen(settings: _Settings) -> Values:
 def _gemma(settings: _Settings, *, window: int, period: int, layers_of_27b: int) -> Values:
     """No file says how queries are scaled, and most do not say which layers slide. This follows llama.cpp."""
     values = _decoder(settings)
-    layers, window = values["num_hidden_layers"], settings.get("attention.sliding_window", int, window)
+    layers = values["num_hidden_layers"]
+    window = settings.positive_or_off("attention.sliding_window", int, window)
     period = settings.positive("attention.sliding_window_pattern", int, period)
-    slides = [window > 0 and (layer + 1) % period != 0 for layer in range(layers)]
+    slides = [window and (layer + 1) % period != 0 for layer in range(layers)]
     share_of_width = values["hidden_size"] // values["num_attention_heads"]
     return values | {
         "sliding_window": window or values["max_position_embeddings"],
@@ -177,8 +183,8 @@ def _gemma2(settings: _Settings) -> Values:
     settings.require("rope.freq_base_swa", values["rope_parameters"]["rope_theta"], "all its layers have the base")
     return values | {
         "model_type": "gemma2",
-        "attn_logit_softcapping": settings.get("attn_logit_softcapping", float, 50.0) or None,
-        "final_logit_softcapping": settings.get("final_logit_softcapping", float, 30.0) or None,
+        "attn_logit_softcapping": settings.positive_or_off("attn_logit_softcapping", float, 50.0),
+        "final_logit_softcapping": settings.positive_or_off("final_logit_softcapping", float, 30.0),
     }
 
 
@@ -188,7 +194,7 @@ def _gemma3(settings: _Settings) -> Values:
     return values | {
         "model_type": "gemma3_text",
         "rope_parameters": {"full_attention": values["rope_parameters"], "sliding_attention": near},
-        "final_logit_softcapping": settings.get("final_logit_softcapping", float, 0.0) or None,
+        "final_logit_softcapping": settings.positive_or_off("final_logit_softcapping", float),
     }
 
 

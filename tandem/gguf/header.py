@@ -18,6 +18,9 @@ _OPENING = struct.Struct("<4sIQQ")
 _LENGTH = struct.Struct("<Q")
 _VERSIONS = (2, 3)
 _LFS_POINTER = b"version https://git-lfs"
+# Far above those of any model. They bound the time and the memory that a false count can cost in a large file.
+_MAX_HEADER_BYTES = 64 * 2**20
+_MAX_ENTRIES = 2**16
 _REQUIRED: Any = object()
 
 
@@ -131,6 +134,8 @@ def _check_opening(file: Path) -> None:
         raise StartupError(f"{file} is in version {version} of GGUF; only versions 2 and 3 are read")
     if (tensors + keys) * _LENGTH.size > file.stat().st_size:
         raise ValueError(f"it is too short for the {tensors} tensors and {keys} keys that it claims")
+    if max(tensors, keys) > _MAX_ENTRIES:
+        raise ValueError(f"it claims {tensors} tensors and {keys} keys; at most {_MAX_ENTRIES} of each are read")
 
 
 def _value(field: ReaderField) -> Any:
@@ -145,19 +150,19 @@ class _Reader(GGUFReader):
     """The package's own reader trusts every length, and takes many seconds over a vocabulary."""
 
     def __init__(self, file: Path) -> None:
-        self._file = file
+        self._file, self._size = file, file.stat().st_size
         self.stored: dict[str, StoredTensor] = {}
         super().__init__(file)
 
     def _get(self, offset: int, dtype: DTypeLike, count: int = 1, override_order: Any = None) -> NDArray[Any]:
-        if offset + np.dtype(dtype).itemsize * int(count) > len(self.data):
-            raise self._overrun()
+        self._check_end(offset + np.dtype(dtype).itemsize * int(count))
         return np.frombuffer(self.data, dtype, int(count), offset)
 
-    def _overrun(self) -> ValueError:
-        return ValueError(
-            f"its header runs past its end at byte {len(self.data)}: it is truncated, or a count is wrong"
-        )
+    def _check_end(self, end: int) -> None:
+        if end > self._size:
+            raise ValueError(f"its header runs past its end at byte {self._size}: it is truncated, or a count is wrong")
+        if end > _MAX_HEADER_BYTES:
+            raise ValueError(f"its header runs past the limit of {_MAX_HEADER_BYTES} bytes: a count may be wrong")
 
     def _get_field_parts(
         self, orig_offs: int, raw_type: int
@@ -178,17 +183,12 @@ class _Reader(GGUFReader):
 
     def _strings(self, offset: int, count: int) -> tuple[NDArray[Any], int]:
         data, strings = self.data.data, []
-        last = len(data) - _LENGTH.size
-        # A later length would show a false count too, but perhaps only after a walk through the whole file.
-        if offset + count * _LENGTH.size > len(data):
-            raise self._overrun()
-        for _ in range(count):
-            if offset > last:
-                raise self._overrun()
+        for index in range(count):
+            # Each string that is left has a length, which shows a false count at once.
+            self._check_end(offset + (count - index) * _LENGTH.size)
             start = offset + _LENGTH.size
             offset = start + _LENGTH.unpack_from(data, offset)[0]
-            if offset > len(data):
-                raise self._overrun()
+            self._check_end(offset)
             strings.append(str(data[start:offset], "utf-8"))
         return np.array(strings, dtype=object), offset
 
@@ -198,15 +198,13 @@ class _Reader(GGUFReader):
         before = "the header"
         for field in fields:
             tensor = self._described(field, start)
-            if tensor.offset != expected and tensor.offset > len(self.data):
-                raise ValueError(
-                    f"{field.name} begins at byte {tensor.offset}, past the file's end at {len(self.data)}"
-                )
+            if tensor.offset > max(expected, self._size):
+                raise ValueError(f"{field.name} begins at byte {tensor.offset}, past the file's end at {self._size}")
             if tensor.offset != expected:
                 raise ValueError(f"{field.name} is at byte {tensor.offset}, but {before} ends at byte {expected}")
             end = tensor.offset + tensor.size
-            if end > len(self.data):
-                raise ValueError(f"it is truncated: {field.name} ends at byte {end}, and the file at {len(self.data)}")
+            if end > self._size:
+                raise ValueError(f"it is truncated: {field.name} ends at byte {end}, and the file at {self._size}")
             if self.stored.setdefault(field.name, tensor) is not tensor:
                 raise ValueError(f"it has two tensors named {field.name}")
             expected, before = end + -end % int(self.alignment), field.name

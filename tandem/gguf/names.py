@@ -29,7 +29,7 @@ def tags_of(names: Iterable[str]) -> list[str]:
 def files_tagged(tag: str, names: list[str], place: str) -> list[str]:
     """`tag` may also be a file's name."""
     models = _models(names)
-    named = [name for name in names if name.lower() == tag.lower()]
+    named = [name for name in names if name.lower() == tag.lower() and _is_gguf(name)]
     found = named or [name for name in models if _tag(name).lower() == tag.lower()]
     if len(found) == 1:
         return parts_of(found[0])
@@ -44,9 +44,13 @@ def _models(names: Iterable[str]) -> list[str]:
     """The first file of each. Of a model that is offered both whole and split, the whole."""
     first: dict[str, str] = {}
     for name in sorted(names, key=lambda name: (len(name), name)):
-        if name.lower().endswith(".gguf") and not _NO_MODEL.search(name):
+        if _is_gguf(name) and not _NO_MODEL.search(name):
             first.setdefault(_PART.sub("", name), name)
     return sorted(first.values())
+
+
+def _is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
 
 
 def _tag(name: str) -> str:

@@ -4,7 +4,7 @@ transformers' own conversion splits text as GPT-2 does wherever it does not know
 words, Qwen's and T5's normalization and the flag for a leading space, and adds tokens that the model lacks.
 """
 
-import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gguf import TokenType
@@ -12,12 +12,14 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
 from tandem.errors import StartupError, first_line
 from tandem.gguf.header import Header
+from tandem.gguf.tokens import FILLER, KEYS, Token, read_tokens, token_id, without_fillers
 
-_KEYS = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
-# Fills the vocabulary up to the rows of the embedding. The original tokenizer has no such token.
-_FILLER = re.compile(r"\[PAD\d+\]")
 _T5_SENTINELS = 100
+# The file's name for each of transformers' roles.
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+# No tokenizer here does any of these.
+_NEVER = {"normalizer.lowercase": False, "normalizer.strip_accents": False, "add_sep_token": False}
 
 
 class _Splitting(NamedTuple):
@@ -42,48 +44,23 @@ _SPLITTINGS = {
 }
 
 
-class _Token(NamedTuple):
-    id: int
-    text: str
-    type: int
-    score: float
-
-
-def token_id(header: Header, role: str) -> int | None:
-    key = f"{_KEYS}{role}_token_id"
-    index: int | None = header.get(key, int, None)
-    # Some converters write "none" as -1, signed or not.
-    if index is None or index in (-1, 2**32 - 1):
-        return None
-    count = len(header.get_list(f"{_KEYS}tokens", str, []))
-    if count and not 0 <= index < count:
-        raise header.refusal(f"its {key} is {index}, but it has only {count} tokens")
-    return index
-
-
 def chat_templates(header: Header) -> dict[str, str] | str | None:
-    named = {
-        key.removeprefix(f"{_TEMPLATE}."): header.get(key, str)
-        for key in header.metadata
-        if key.startswith(f"{_TEMPLATE}.")
-    }
+    """The only one, or else each by its name."""
     main: str | None = header.get(_TEMPLATE, str, None)
-    return named | ({"default": main} if main else {}) if named else main
+    prefix = f"{_TEMPLATE}."
+    named = {key.removeprefix(prefix): header.get(key, str) for key in header.metadata if key.startswith(prefix)}
+    if named and main:
+        named["default"] = main
+    return named or main
 
 
 def build_tokenizer(header: Header) -> Any:
-    kind = header.get(f"{_KEYS}model", str, "none")
+    kind = header.get(f"{KEYS}model", str, "none")
     if kind not in _BUILDERS:
-        raise _unknown(header, f"its {_KEYS}model is {kind!r}, not one of {', '.join(_BUILDERS)}")
-    tokens = _tokens(header)
-    texts = header.get_list(f"{_KEYS}tokens", str)
-    ids = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-    roles = {
-        f"{name}_token": None if (index := token_id(header, role)) is None else texts[index]
-        for name, role in ids.items()
-    }
-    # A token that the model lacks is no use as padding.
-    roles = {name: None if text and _FILLER.fullmatch(text) else text for name, text in roles.items()}
+        raise _unknown(header, f"its {KEYS}model is {kind!r}, not one of {', '.join(_BUILDERS)}")
+    _require(header, _NEVER)
+    tokens = read_tokens(header)
+    roles = {name: _text_in_role(header, tokens, role) for name, role in _ROLES.items()}
     try:
         tokenizer = _BUILDERS[kind](header, tokens, roles)
     except StartupError:
@@ -91,32 +68,21 @@ def build_tokenizer(header: Header) -> Any:
     except Exception as error:
         raise _unknown(header, f"its tokenizer is not valid: {first_line(error)}") from error
     for end in ("bos", "eos"):
-        adds = header.get(f"{_KEYS}add_{end}_token", bool, getattr(tokenizer, f"add_{end}_token"))
+        adds = header.get(f"{KEYS}add_{end}_token", bool, getattr(tokenizer, f"add_{end}_token"))
         if adds and getattr(tokenizer, f"{end}_token") is None:
-            raise _unknown(header, f"it adds a token to each text, but lacks {_KEYS}{end}_token_id")
+            raise _unknown(header, f"it adds a token to each text, but lacks {KEYS}{end}_token_id")
         setattr(tokenizer, f"add_{end}_token", adds)
     tokenizer.chat_template = chat_templates(header)
     return tokenizer
 
 
-def _tokens(header: Header) -> list[_Token]:
-    texts = header.get_list(f"{_KEYS}tokens", str)
-    types = header.get_list(f"{_KEYS}token_type", int, [TokenType.NORMAL] * len(texts))
-    scores = header.get_list(f"{_KEYS}scores", float, [0.0] * len(texts))
-    if not len(texts) == len(types) == len(scores):
-        raise header.refusal(f"it has {len(texts)} tokens, but {len(types)} token types and {len(scores)} scores")
-    return list(map(_Token, range(len(texts)), texts, types, scores))
+def _text_in_role(header: Header, tokens: list[Token], role: str) -> str | None:
+    index = token_id(header, role)
+    # A token that the original lacks is no use as padding.
+    return None if index is None or FILLER.fullmatch(tokens[index].text) else tokens[index].text
 
 
-def _without_fillers(tokens: list[_Token]) -> list[_Token]:
-    """Only from the end, since added tokens can keep their ids only in a vocabulary with no gaps."""
-    count = len(tokens)
-    while count and _FILLER.fullmatch(tokens[count - 1].text):
-        count -= 1
-    return tokens[:count]
-
-
-def _keep_whole(tokenizer: Any, tokens: list[_Token]) -> Any:
+def _keep_whole(tokenizer: Any, tokens: list[Token]) -> Any:
     """These are found in the text before it is split. One that has a role is special, whatever its type."""
     special = {TokenType.CONTROL, TokenType.UNKNOWN}
     whole, with_roles = {*special, TokenType.USER_DEFINED}, set(tokenizer.all_special_tokens)
@@ -130,17 +96,17 @@ def _keep_whole(tokenizer: Any, tokens: list[_Token]) -> Any:
     return tokenizer
 
 
-def _byte_level(header: Header, tokens: list[_Token], roles: dict[str, Any]) -> Any:
+def _byte_level(header: Header, tokens: list[Token], roles: dict[str, Any]) -> Any:
     from transformers import GPT2Tokenizer
     from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
     # Files from before this key existed do not say, and only for GPT-2 itself is the answer known.
-    name = header.get(f"{_KEYS}pre", str, "gpt-2" if header.architecture == "gpt2" else None)
+    name = header.get(f"{KEYS}pre", str, "gpt-2" if header.architecture == "gpt2" else None)
     if name not in _SPLITTINGS:
-        raise _unknown(header, f"its {_KEYS}pre is {name!r}, not one of {', '.join(_SPLITTINGS)}")
-    _require(header, add_space_prefix=False, remove_extra_whitespaces=False)
-    splitting, tokens = _SPLITTINGS[name], _without_fillers(tokens)
-    merges: Any = [tuple(merge.split(" ")) for merge in header.get_list(f"{_KEYS}merges", str)]
+        raise _unknown(header, f"its {KEYS}pre is {name!r}, not one of {', '.join(_SPLITTINGS)}")
+    _require(header, {"add_space_prefix": False, "remove_extra_whitespaces": False})
+    splitting, tokens = _SPLITTINGS[name], without_fillers(tokens)
+    merges: Any = [tuple(merge.split(" ")) for merge in header.get_list(f"{KEYS}merges", str)]
     adds_bos = splitting.adds_bos and roles["bos_token"] is not None
     vocab = {token.text: token.id for token in tokens}
     tokenizer = GPT2Tokenizer(vocab=vocab, merges=merges, add_bos_token=adds_bos, **roles)
@@ -152,18 +118,18 @@ def _byte_level(header: Header, tokens: list[_Token], roles: dict[str, Any]) -> 
     backend = tokenizer.backend_tokenizer
     backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     backend.model.ignore_merges = splitting.keeps_words
-    if splitting.composes:
+    if header.get(f"{KEYS}normalizer.nfc", bool, splitting.composes):
         backend.normalizer = normalizers.NFC()
     return _keep_whole(tokenizer, tokens)
 
 
-def _sentencepiece(header: Header, tokens: list[_Token], roles: dict[str, Any]) -> Any:
+def _sentencepiece(header: Header, tokens: list[Token], roles: dict[str, Any]) -> Any:
     """Of Llama 2, Mistral and Gemma. The file has no merges: they follow from the scores."""
     from transformers import LlamaTokenizer
     from transformers.tokenization_utils_base import generate_merges
 
-    _require(header, remove_extra_whitespaces=False, precompiled_charsmap=[])
-    tokens = _without_fillers(tokens)
+    _require(header, {"remove_extra_whitespaces": False, "precompiled_charsmap": [], "normalizer.nfc": False})
+    tokens = without_fillers(tokens)
     if len({token.score for token in tokens if token.type == TokenType.NORMAL}) == 1:
         # It was converted from a tokenizer.json, which has no scores. The order of the tokens is that of the merges.
         tokens = [token._replace(score=-token.id) for token in tokens]
@@ -178,23 +144,28 @@ def _sentencepiece(header: Header, tokens: list[_Token], roles: dict[str, Any]) 
     merges = generate_merges(vocab, {token.text: token.score for token in tokens})
     defaults = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
     roles = roles | {name: text for name, text in defaults.items() if roles[name] is None and text in vocab}
-    adds_space = header.get(f"{_KEYS}add_space_prefix", bool, True)
-    tokenizer = LlamaTokenizer(vocab=vocab, merges=merges, add_prefix_space=adds_space, add_bos_token=True, **roles)
+    # A space goes before the first piece of text, or "always" also before each piece that follows a special token.
+    scheme = header.get(f"{KEYS}metaspace.prepend_scheme", str, "first")
+    adds_space = header.get(f"{KEYS}add_space_prefix", bool, scheme != "never")
+    tokenizer = LlamaTokenizer(
+        vocab=vocab, merges=merges, add_prefix_space=adds_space, legacy=scheme == "always", add_bos_token=True, **roles
+    )
     return _keep_whole(tokenizer, tokens)
 
 
-def _unigram(header: Header, tokens: list[_Token], roles: dict[str, Any]) -> Any:
+def _unigram(header: Header, tokens: list[Token], roles: dict[str, Any]) -> Any:
     """Of T5."""
     from transformers import T5Tokenizer
 
-    _require(header, add_space_prefix=True, remove_extra_whitespaces=True, unknown_token_id=2)
-    own = _without_fillers(tokens)
+    _require(header, {"add_space_prefix": True, "remove_extra_whitespaces": True, "unknown_token_id": 2})
+    _require(header, {"normalizer.nfc": False, "metaspace.prepend_scheme": "always"})
+    own = without_fillers(tokens)
     # Converters write fillers in place of the sentinels, which count down.
     if len(tokens) - len(own) >= _T5_SENTINELS and not any(token.text == "<extra_id_0>" for token in own):
         sentinels = [f"<extra_id_{number}>" for number in reversed(range(_T5_SENTINELS))]
-        own += [_Token(index, text, TokenType.CONTROL, 0.0) for index, text in enumerate(sentinels, len(own))]
+        own += [Token(index, text, TokenType.CONTROL, 0.0) for index, text in enumerate(sentinels, len(own))]
     # Its bytes are signed in some files.
-    charsmap = bytes(byte & 255 for byte in header.get_list(f"{_KEYS}precompiled_charsmap", int, []))
+    charsmap = bytes(byte & 255 for byte in header.get_list(f"{KEYS}precompiled_charsmap", int, []))
     tokenizer = T5Tokenizer(
         vocab=[(token.text, token.score) for token in own],
         _spm_precompiled_charsmap=charsmap or None,
@@ -205,10 +176,10 @@ def _unigram(header: Header, tokens: list[_Token], roles: dict[str, Any]) -> Any
     return _keep_whole(tokenizer, own)
 
 
-def _require(header: Header, **served: object) -> None:
+def _require(header: Header, served: Mapping[str, object]) -> None:
     for name, value in served.items():
-        if (found := header.metadata.get(_KEYS + name, value)) != value:
-            raise _unknown(header, f"its {_KEYS}{name} is {found!r:.40}, which is not served for its kind of tokenizer")
+        if (found := header.metadata.get(KEYS + name, value)) != value:
+            raise _unknown(header, f"its {KEYS}{name} is {found!r:.40}, which is not served for its kind of tokenizer")
 
 
 def _unknown(header: Header, reason: str) -> StartupError:

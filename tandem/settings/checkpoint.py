@@ -12,5 +12,6 @@ class CheckpointSettings:
         str | None, Option(help="The commit, tag or branch of MODEL on the hub. Default: its main branch.")
     ] = None
     tokenizer: Annotated[
-        str | None, Option(help="A hub name or a folder whose tokenizer replaces MODEL's. Both services need it.")
+        str | None,
+        Option(help="A hub name, a folder or a GGUF file whose tokenizer replaces MODEL's. Give it to both services."),
     ] = None

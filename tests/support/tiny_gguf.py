@@ -112,7 +112,8 @@ class Contents:
         writer = gguf.GGUFWriter(path, self.architecture, **options)
         for key, value in self.metadata.items():
             if value is not None:
-                kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+                is_unsigned = type(value) is int and value >= 0
+                kind = gguf.GGUFValueType.UINT32 if is_unsigned else gguf.GGUFValueType.get_type(value)
                 writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY if type(value) is bytes else kind)
         for name, (kind, rows) in self.tensors.items():
             writer.add_tensor(name, rows, raw_dtype=Type[kind])

@@ -1,6 +1,8 @@
 """Reads the tensors of GGUF files, by rows. Nothing is mapped, as mapped pages would count as resident memory."""
 
 import logging
+import math
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +30,18 @@ class GgufFiles(WeightSource):
         matched = match_tensors(header, config)
         self._tensors = {name: (header.tensors[stored], expected) for name, (stored, expected) in matched.items()}
         super().__init__(header.files)
-        types = {stored.type for stored, _ in self._tensors.values()} - _FLOAT_TYPES.keys()
-        self.is_quantized = bool(types)
-        others = sorted(types - BLOCK_TYPES.keys())
-        for kind in others:
-            if not _can_dequantize(kind):
-                name = next(name for name, stored in header.tensors.items() if stored.type is kind)
-                raise header.refusal(f"{name} has the type {kind.name}, which the gguf package cannot dequantize")
-        if others:
+        quantized = {name: each for name, each in header.tensors.items() if each.type not in _FLOAT_TYPES}
+        widened = {name: each for name, each in quantized.items() if each.type not in BLOCK_TYPES}
+        self.is_quantized = bool(quantized)
+        self.widened_weights = sum(math.prod(each.shape) for each in widened.values())
+        for name, each in widened.items():
+            if not _can_dequantize(each.type):
+                raise header.refusal(f"{name} has the type {each.type.name}, which the gguf package cannot dequantize")
+        if widened:
             logger.warning(
-                "The %s tensors of %s are widened on load (to int8, or to float32 with --precision exact), "
+                "The %s tensors of %s are widened on load (to int8, or to floats in half and exact precision), "
                 "and take more memory than in the file",
-                ", ".join(kind.name for kind in others),
+                ", ".join(sorted({each.type.name for each in widened.values()})),
                 header.files[0].name,
             )
 
@@ -76,6 +78,7 @@ class GgufFiles(WeightSource):
         return tensor.T if expected.is_transposed else tensor
 
 
+@cache
 def _can_dequantize(kind: Type) -> bool:
     try:
         quants.dequantize(np.zeros((1, GGML_QUANT_SIZES[kind][1]), np.uint8), kind)

@@ -70,7 +70,12 @@ def test_a_tag_that_picks_none_or_several():
 def test_local_names(tmp_path):
     file = contents(layers=1).write(tmp_path / "model-Q4_K_M.gguf")
     assert find_checkpoint(f"{tmp_path}:q4_k_m", weights=True).header.files == [file]
+    loud = contents(layers=1).write(tmp_path / "loud/model.gguf", split_max_tensors=6)
+    parts = [part.rename(part.with_name(f"Q8_0-{part.stem}.GGUF")) for part in sorted(loud.parent.iterdir())]
+    assert find_checkpoint(f"{tmp_path}:Q8_0", weights=True).header.files == parts
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     for name, revision, reason in [
+        (f"{tmp_path}:config.json", None, "no GGUF file tagged config.json"),
         (tmp_path, None, "holds GGUF files; name one as in .*:Q4_K_M"),
         (tmp_path / "other.gguf", None, "There is no file"),
         (file, "main", "--revision: .* is a file"),
@@ -123,7 +128,9 @@ def test_both_services_on_a_file_from_the_hub(tmp_path):
 
 def test_services_apart_with_another_tokenizer(tmp_path):
     made, tokenizer, folder = contents(layers=1), tiny_models.byte_level_tokenizer(), tmp_path / "tokenizer"
-    made.metadata |= {"tokenizer.ggml.pre": "unheard-of", "tokenizer.chat_template": "the {{ messages[0].content }}"}
+    # Like SmolVLM's, it would drop a message that is not in parts.
+    template = "the {% for part in messages[0].content %}{{ part.text }}{% endfor %}"
+    made.metadata |= {"tokenizer.ggml.pre": "unheard-of", "tokenizer.chat_template": template}
     file, tokenizer.chat_template = made.write(tmp_path / "model.gguf"), None
     tokenizer.save_pretrained(folder)
     with (

@@ -73,6 +73,22 @@ def test_a_damaged_file(good, tmp_path, reason):
         find_checkpoint(str(file), weights=False)
 
 
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (overwritten(b"GGUF", 4, "<Q", 2**24), "claims 16777216 tensors .* at most 65536"),
+        (overwritten(b"GGUF", 20, "<Q", 2**29), "past the limit of 67108864 bytes"),
+        (overwritten(b"tokenizer.ggml.merges", 8, "<Q", 2**26), "past the limit of 67108864 bytes"),
+    ],
+)
+def test_a_false_count_that_a_large_file_has_room_for(good, tmp_path, change, reason):
+    with (tmp_path / "model.gguf").open("wb") as stream:
+        stream.write(change(good.read_bytes()))
+        stream.truncate(2**30)
+    with pytest.raises(StartupError, match=reason):
+        read_header(tmp_path / "model.gguf")
+
+
 def test_any_changed_byte_of_the_header_is_read_or_refused(good, tmp_path):
     data, file, rng, refused = good.read_bytes(), tmp_path / "model.gguf", random.Random(0), 0
     # The keys open the header, and the tensors close it. Most of what lies between is the vocabulary.
@@ -119,6 +135,7 @@ def test_split_files(tmp_path):
         ("llama.attention.head_count_kv", 3, "4 heads .* 3 KV heads"),
         ("llama.attention.value_length", 32, "value_length is 32, but the size of its keys is 64"),
         ("llama.rope.dimension_count", 32, "dimension_count is 32, but whole heads are rotated"),
+        ("llama.attention.sliding_window", -1, "sliding_window is -1, and must be positive"),
         ("llama.rope.scaling.type", "longrope", "RoPE scaling 'longrope'"),
         ("llama.vocab_size", 400, "vocab_size is 400, but the rows of token_embd.weight number 331"),
         ("llama.attention.causal", False, "sets llama.attention.causal to False, which is not served"),
@@ -128,6 +145,7 @@ def test_split_files(tmp_path):
         ("tokenizer.ggml.merges", ["no such"], "its tokenizer is not valid"),
         ("tokenizer.ggml.pre", "falcon", "pre is 'falcon', not one of .* --tokenizer"),
         ("tokenizer.ggml.pre", None, "pre is None, not one of .* --tokenizer"),
+        ("tokenizer.ggml.normalizer.lowercase", True, "lowercase is True, .* --tokenizer"),
         ("tokenizer.ggml.model", "bert", "model is 'bert', not one of .* --tokenizer"),
         ("tokenizer.ggml.add_space_prefix", True, "add_space_prefix is True, .* --tokenizer"),
     ],
@@ -147,6 +165,7 @@ def test_an_unknown_architecture(tmp_path):
 
 def test_settings_that_change_nothing_and_the_older_name_of_linear_scaling(tmp_path):
     made = contents(layers=1).set({"expert_count": 0, "attention.causal": True, "rope.scale_linear": 2.0})
+    made.set({"use_parallel_residual": True})
     rope = checkpoint_of(made, tmp_path).config.rope_parameters
     assert rope == {"rope_type": "linear", "factor": 2.0, "rope_theta": 5e4}
 
@@ -158,11 +177,13 @@ def test_end_tokens_and_sampling_defaults(tmp_path, caplog):
         "tokenizer.ggml.tokens": [*tokens[:-1], "<end_of_turn>"],
         "tokenizer.ggml.eot_token_id": 7,
         "tokenizer.ggml.eom_token_id": 5,
+        "tokenizer.ggml.suppress_tokens": [9, 10],
         "general.sampling.temp": 0.6,
         "general.sampling.top_k": 20,
         "general.sampling.mirostat": 2,
     }
     (tmp_path / "generation_config.json").write_text('{"top_k": 3}')
     defaults = checkpoint_of(made, tmp_path).read_json("generation_config.json")
+    assert defaults.pop("suppress_tokens") == [9, 10]
     assert defaults == {"bos_token_id": 0, "eos_token_id": [1, 7, 5, 330], "temperature": 0.6, "top_k": 20}
     assert "model.gguf sets general.sampling.mirostat, which is not served" in caplog.messages

@@ -94,6 +94,26 @@ def test_the_flags_for_each_end_and_named_templates(smollm2):
     assert ours.chat_template == {"default": "plain", "tool_use": "tools"}
 
 
+def test_a_stated_normalizer_wins(smollm2):
+    ours = built(byte_level_metadata(smollm2, "smollm") | {"tokenizer.ggml.normalizer.nfc": True})
+    assert ours.encode("cafe\u0301") == smollm2.encode("caf\u00e9") != smollm2.encode("cafe\u0301")
+
+
+def test_an_end_token_that_is_typed_as_text_is_special(smollm2):
+    metadata = byte_level_metadata(smollm2, "smollm")
+    metadata["tokenizer.ggml.token_type"][smollm2.convert_tokens_to_ids("<|endoftext|>")] = 1
+    ours, text = built(metadata), "one<|endoftext|>"
+    assert ours.encode(text) == smollm2.encode(text)
+    assert ours.decode(ours.encode(text), skip_special_tokens=True) == "one"
+
+
+@pytest.mark.parametrize(("scheme", "text"), [("first", " a</s>b"), ("always", " a</s> b"), ("never", "a</s>b")])
+def test_where_sentencepiece_puts_a_space(scheme, text):
+    stated = {"tokenizer.ggml.metaspace.prepend_scheme": scheme, "tokenizer.ggml.add_space_prefix": None}
+    ours = built(sentencepiece_metadata(trained(), "llama") | stated)
+    assert "".join(ours.tokenize("a</s>b")).replace("▁", " ") == text
+
+
 @pytest.mark.parametrize("has_scores", [True, False])
 def test_llama_2_and_mistral(tmp_path, has_scores):
     model = trained()

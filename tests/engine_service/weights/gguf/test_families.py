@@ -7,6 +7,7 @@ import torch
 import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from tandem.errors import StartupError
 from tests.engine_service.test_parity import check_all, draw_cases
 from tests.support.drawing import draw_prompt
 from tests.support.engines import start_engine
@@ -115,6 +116,12 @@ def test_a_file_drafts_for_safetensors(file, tiny):
         plain, drafted = (engine.generate([40, 41], max_new_tokens=12, use_assistant=use) for use in (False, True))
     assert drafted.token_ids == plain.token_ids
     assert drafted.usage.drafted_tokens > 0
+
+
+def test_a_context_that_no_memory_could_hold(tmp_path):
+    file = contents(layers=1).set({"context_length": 2**32 - 1}).write(tmp_path / "model.gguf")
+    with pytest.raises(StartupError, match="its context is 4294967295 tokens; at most 16777216"), start_engine(file):
+        pass
 
 
 def test_two_ranks_that_divide_blocks_between_them(file, oracle):

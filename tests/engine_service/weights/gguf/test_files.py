@@ -56,7 +56,7 @@ def test_another_type_is_widened_with_one_line_in_the_log(tmp_path, caplog, name
     with caplog.at_level(logging.INFO):
         source = source_of(made, tmp_path / "model.gguf")
         widened = source.read("model.layers.1.self_attn.v_proj.weight")
-    assert source.is_quantized
+    assert (source.is_quantized, source.widened_weights) == (True, 2 * widened.numel())
     assert torch.equal(widened, reference(made, "blk.1.attn_v.weight"))
     assert sum(f"The {name} tensors of model.gguf are widened" in line for line in caplog.messages) == 1
 
