@@ -3,6 +3,7 @@
 transformers' own reader needs torch, and drops what it has no name for: RoPE scaling, soft caps, Qwen3's head size.
 """
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -10,11 +11,12 @@ from typing import Any
 
 from tandem.gguf.header import Header
 
+logger = logging.getLogger(__name__)
+
 Values = dict[str, Any]
 
 _DTYPES = {"F32": "float32", "F16": "float16"}
 _DEFAULT_ROPE_BASE = 10000.0
-_YARN_KEYS = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow", "attention_factor": "yarn_attn_factor"}
 # At these values, a setting changes nothing.
 _NEUTRAL = {
     "expert_count": 0,
@@ -25,6 +27,7 @@ _NEUTRAL = {
     "attention.max_alibi_bias": 0,
     "attention.clamp_kqv": 0,
     "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
     "tensor_data_layout": "reference",
 }
 # The first two tell only how the model was trained, unless YaRN reads them. Some converters write the last for Qwen2,
@@ -143,13 +146,26 @@ def _rope(settings: _Settings) -> Values:
     if kind not in ("linear", "yarn"):
         raise settings.header.refusal(f"its RoPE scaling {kind!r} is not one of none, linear, yarn")
     scaled = plain | {"rope_type": kind, "factor": settings.positive("rope.scaling.factor", float, factor)}
-    if kind == "yarn":
-        context = settings.positive("rope.scaling.original_context_length", int, settings.positive("context_length"))
-        scaled["original_max_position_embeddings"] = context
-        for name, key in _YARN_KEYS.items():
-            if value := settings.positive_or_off(f"rope.scaling.{key}", float):
-                scaled[name] = value
-    return scaled
+    return scaled | _yarn(settings) if kind == "yarn" else scaled
+
+
+def _yarn(settings: _Settings) -> Values:
+    context = settings.positive("rope.scaling.original_context_length", int, settings.positive("context_length"))
+    attention_factor = settings.positive_or_off("rope.scaling.yarn_attn_factor", float)
+    if attention_factor is not None and attention_factor < 1:
+        # The converter writes two settings under this key. transformers' attention_factor is a scale, which YaRN
+        # raises above 1. So this is attn_factor, a correction to that scale which neither library applies.
+        name = settings.header.files[0].name
+        logger.warning("%s sets yarn_attn_factor below 1, which is not applied, as in llama.cpp", name)
+        attention_factor = None
+    values = {
+        "original_max_position_embeddings": context,
+        "attention_factor": attention_factor,
+        "beta_fast": settings.positive_or_off("rope.scaling.yarn_beta_fast", float),
+        "beta_slow": settings.positive_or_off("rope.scaling.yarn_beta_slow", float),
+        "truncate": settings.get("rope.scaling.yarn_truncate", bool, None),
+    }
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _llama(settings: _Settings) -> Values:

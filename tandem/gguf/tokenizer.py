@@ -18,8 +18,8 @@ _TEMPLATE = "tokenizer.chat_template"
 _T5_SENTINELS = 100
 # The file's name for each of transformers' roles.
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-# No tokenizer here does any of these.
-_NEVER = {"normalizer.lowercase": False, "normalizer.strip_accents": False, "add_sep_token": False}
+# No tokenizer here does either.
+_NEVER = {"normalizer.lowercase": False, "normalizer.strip_accents": False}
 
 
 class _Splitting(NamedTuple):
@@ -40,7 +40,7 @@ _SPLITTINGS = {
     **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting(isolates_digits=True)),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Splitting("llama3", keeps_words=True, adds_bos=True)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting("qwen2", composes=True)),
-    "tekken": _Splitting("tekken", keeps_words=True, adds_bos=True),
+    **dict.fromkeys(("tekken", "pixtral"), _Splitting("tekken", keeps_words=True, adds_bos=True)),
 }
 
 

@@ -166,8 +166,27 @@ def test_an_unknown_architecture(tmp_path):
 def test_settings_that_change_nothing_and_the_older_name_of_linear_scaling(tmp_path):
     made = contents(layers=1).set({"expert_count": 0, "attention.causal": True, "rope.scale_linear": 2.0})
     made.set({"use_parallel_residual": True})
-    rope = checkpoint_of(made, tmp_path).config.rope_parameters
-    assert rope == {"rope_type": "linear", "factor": 2.0, "rope_theta": 5e4}
+    # It applies only to pairs of texts.
+    made.metadata["tokenizer.ggml.add_sep_token"] = True
+    checkpoint = checkpoint_of(made, tmp_path)
+    assert checkpoint.config.rope_parameters == {"rope_type": "linear", "factor": 2.0, "rope_theta": 5e4}
+    assert checkpoint.load_tokenizer().encode("") == []
+
+
+@pytest.mark.parametrize(
+    ("stated", "read"),
+    [
+        ({"yarn_truncate": False, "yarn_ext_factor": 1.0}, {"truncate": False}),
+        ({"yarn_attn_factor": 1.3, "yarn_beta_slow": 2.0}, {"attention_factor": 1.3, "beta_slow": 2.0}),
+        ({"yarn_attn_factor": 0.88}, {}),
+    ],
+)
+def test_the_settings_of_yarn(tmp_path, caplog, stated, read):
+    stated = {"type": "yarn", "factor": 4.0, "original_context_length": 64, **stated}
+    made = contents(layers=1).set({f"rope.scaling.{key}": value for key, value in stated.items()})
+    common = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 5e4, "original_max_position_embeddings": 64}
+    assert checkpoint_of(made, tmp_path).config.rope_parameters == common | read
+    assert ("yarn_attn_factor below 1" in caplog.text) == (not read)
 
 
 def test_end_tokens_and_sampling_defaults(tmp_path, caplog):
