@@ -21,6 +21,12 @@ class DryRun(Kernels):
         check_width(residual, layer.out_features)
         return x.new_empty(len(x), layer.out_features)
 
+    def join_parts(self, x: Tensor, layer: Linear, norm: Norm | None) -> Tensor:
+        """Arithmetic on meta tensors would import torch's compiler, which takes seconds."""
+        for part in layer.parts:
+            check_width(self.product(x, part, norm, None), (layer if layer.gated else part).out_features)
+        return x.new_empty(len(x), layer.out_features)
+
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         for other in (x, residual, norm.bias):
             check_width(other, len(norm.weight))
