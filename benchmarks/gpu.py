@@ -19,6 +19,7 @@ import transformers
 
 from tandem_client import Client
 from tests.support import services
+from tests.support.schemes import save_checkpoint
 from tests.support.tiny import byte_level_tokenizer
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 64
@@ -130,6 +131,20 @@ def median_of(rounds: int, measures: dict[str, Callable[[], float]]) -> dict[str
     }
 
 
+def save_random_gptq(model: Any, folder: Path) -> None:
+    """The model's layers get random 4-bit codes, in groups of 128. Their values have no bearing on speed."""
+    tensors = {name: parameter.detach().cpu() for name, parameter in model.named_parameters()}
+    for name in [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]:
+        outputs, inputs = tensors.pop(f"{name}.weight").shape
+        groups = -(-inputs // 128)
+        tensors[f"{name}.qweight"] = torch.randint(-(2**31), 2**31, (inputs // 8, outputs), dtype=torch.int32)
+        # Zero points of 8, each stored less one.
+        tensors[f"{name}.qzeros"] = torch.full((groups, outputs // 8), 0x77777777, dtype=torch.int32)
+        tensors[f"{name}.scales"] = torch.full((groups, outputs), 0.004, dtype=torch.float16)
+    scheme = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+    save_checkpoint(folder, model.config.to_dict() | {"dtype": "bfloat16", "quantization_config": scheme}, tensors)
+
+
 def measure_shape(shape: str, arguments: argparse.Namespace, bandwidth: float, report: Callable[..., None]) -> None:
     config = transformers.LlamaConfig(**SHAPES[shape], eos_token_id=None, pad_token_id=0)
     with torch.device(DEVICE):
@@ -137,24 +152,30 @@ def measure_shape(shape: str, arguments: argparse.Namespace, bandwidth: float, r
     model.generation_config = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=0)
     # A step reads every weight but the input embeddings, unless those are the head too.
     unread = 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
-    step_bytes = sum(parameter.nbytes for parameter in model.parameters()) - unread
-    vocab_size, tokens = config.vocab_size, max(arguments.batches) * (PROMPT_TOKENS + NEW_TOKENS + 32)
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        byte_level_tokenizer().save_pretrained(folder)
-        for precision in arguments.precisions:
-            started = time.perf_counter()
-            with services.serve(folder, precision=precision, cache_tokens=tokens) as address, Client(address) as client:
-                labels = {"shape": shape, "precision": client.info().runtime["precision"]}
-                report(**labels, start_seconds=round(time.perf_counter() - started, 1))
-                rate = median_of(arguments.rounds, {"tandem": lambda: decode_rate(client, vocab_size)})["tandem"]
-                share = (
-                    {} if precision == "int8" else {"bandwidth_share": round(float(rate) * step_bytes / bandwidth, 3)}
-                )
-                report(**labels, batch=1, tandem=rate, **share)
-                peers = [] if precision == "int8" else arguments.peers
-                for batch in arguments.batches:
-                    report(**labels, batch=batch, **measure_batch(client, model, peers, batch, arguments.rounds))
+    tokens = max(arguments.batches) * (PROMPT_TOKENS + NEW_TOKENS + 32)
+
+    def measure(folder: str, weights: str, precision: str) -> None:
+        step_bytes = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors")) - unread
+        started = time.perf_counter()
+        with services.serve(folder, precision=precision, cache_tokens=tokens) as address, Client(address) as client:
+            labels = {"shape": shape, "weights": weights, "precision": client.info().runtime["precision"]}
+            report(**labels, start_seconds=round(time.perf_counter() - started, 1))
+            rate = median_of(arguments.rounds, {"tandem": lambda: decode_rate(client, config.vocab_size)})["tandem"]
+            share = {} if precision == "int8" else {"bandwidth_share": round(float(rate) * step_bytes / bandwidth, 3)}
+            report(**labels, batch=1, tandem=rate, **share)
+            peers = arguments.peers if (weights, precision) == ("floats", "auto") else []
+            for batch in arguments.batches:
+                report(**labels, batch=batch, **measure_batch(client, model, peers, batch, arguments.rounds))
+
+    for weights in arguments.weights:
+        with tempfile.TemporaryDirectory() as folder:
+            if weights == "gptq":
+                save_random_gptq(model, Path(folder))
+            else:
+                model.save_pretrained(folder)
+            byte_level_tokenizer().save_pretrained(folder)
+            for precision in arguments.precisions:
+                measure(folder, weights, precision)
 
 
 def measure_batch(client: Client, model: Any, peers: list[str], batch: int, rounds: int) -> dict[str, float | str]:
@@ -180,6 +201,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1b", "8b"] if DEVICE == "cuda" else ["tiny"])
     parser.add_argument("--batches", nargs="+", type=int, default=[64, 256])
+    parser.add_argument("--weights", nargs="+", choices=["floats", "gptq"], default=["floats", "gptq"])
     parser.add_argument("--precisions", nargs="+", choices=["auto", "int8"], default=["auto"])
     parser.add_argument("--peers", nargs="*", choices=["static", "continuous"], default=["static", "continuous"])
     parser.add_argument("--rounds", type=int, default=5)
@@ -193,6 +215,7 @@ def main() -> None:
             "-q",
             "tests/engine_service/kernels",
             "tests/engine_service/test_on_gpu.py",
+            "tests/engine_service/weights/schemes/test_serving.py::test_on_a_gpu",
         ]
         subprocess.run(tests, cwd=Path(__file__).parents[1], check=True)
 
