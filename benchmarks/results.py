@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from benchmarks.systems.process import core_count
+from engine_service.runtime.cores import available_cores
 
 Results = dict[str, dict[str, Any]]
 
@@ -30,4 +30,4 @@ def processor() -> str:
     labels = {"avx512f": "AVX-512"} if "avx512f" in flags else {"avx2": "AVX2", "asimd": "NEON"}
     labels |= {"avx512_vnni": "VNNI", "avx512_bf16": "BF16", "amx_int8": "AMX"}
     features = ", ".join(label for flag, label in labels.items() if flag in flags)
-    return f"{core_count()} cores of {name}" + (f" ({features})" if features else "")
+    return f"{available_cores()} cores of {name}" + (f" ({features})" if features else "")

@@ -17,12 +17,12 @@ def alternate(items: Sequence[Item], rounds: int) -> Iterator[tuple[int, Item]]:
 
 
 def fastest(trials: Mapping[Item, Callable[[], object]], rounds: int, seconds: float) -> Item:
-    """The item whose trial has the least median time. No round but the first starts after `seconds`."""
+    """The item whose trial has the least median time. After `seconds`, no round starts but the first two."""
     times: dict[Item, list[float]] = {item: [] for item in trials}
     deadline, current = time.perf_counter() + seconds, 0
     for number, item in alternate(list(trials), rounds):
         start = time.perf_counter()
-        if number > current and start > deadline:
+        if number > max(current, 1) and start > deadline:
             break
         current = number
         trials[item]()

@@ -89,6 +89,7 @@ def _prompt_seconds(outcome: Outcome) -> float:
 
 
 def _decoding_rate(outcome: Outcome) -> float:
+    """From the moment when every stream has its first token, to the last token of all."""
     start, tokens = _prompt_seconds(outcome), 0
     for times in outcome.arrivals:
         # A stream's next chunk may be from the step that ended the prompts, so it is not counted.

@@ -50,10 +50,10 @@ class Runner:
         arrivals = [time.perf_counter() - start]
 
         _touch(phases.decoding)
-        start = time.perf_counter() - arrivals[0]
+        start, prompt_seconds = time.perf_counter(), arrivals[0]
         while len(steps) < job.new_tokens:
             steps.append(phases.decoding.step(steps[-1]))
-            arrivals.append(time.perf_counter() - start)
+            arrivals.append(prompt_seconds + time.perf_counter() - start)
         outputs = [list(tokens) for tokens in zip(*steps, strict=True)]
         return Outcome(arrivals[-1], outputs, arrivals=[arrivals] * len(outputs), flash_attention=str(phases))
 

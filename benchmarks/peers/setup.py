@@ -15,7 +15,8 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.rounds import progress
 from benchmarks.systems.peer import Launch
-from benchmarks.systems.process import REPOSITORY, core_count
+from benchmarks.systems.process import REPOSITORY
+from engine_service.runtime.cores import available_cores
 
 HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tandem" / "peers"
 PYTHON = str(HOME / "env" / "bin" / "python")
@@ -136,7 +137,7 @@ def _build_llama_cpp(source: Path, build: Path) -> None:
     wanted = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=ON", "-DGGML_METAL=OFF"]
     unwanted = [f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")]
     _run("cmake", "-S", source, "-B", build, *wanted, *unwanted)
-    _run("cmake", "--build", build, "--target", "llama", "--parallel", str(core_count()))
+    _run("cmake", "--build", build, "--target", "llama", "--parallel", str(available_cores()))
 
 
 def _once(step: str, action: Callable[..., None], *arguments: str | Path) -> None:

@@ -11,9 +11,11 @@ from benchmarks.peers import setup
 from benchmarks.rounds import progress
 from benchmarks.systems.peer import start_peer
 from benchmarks.systems.tandem import start_tandem
-from benchmarks.workloads import SMOLLM, SMOLLM_360M
+from benchmarks.workloads import SMOLLM, SMOLLM_1_7B, SMOLLM_360M
 
 FILES = [(model, kind) for model in (SMOLLM, SMOLLM_360M) for kind in ("Q4_K_M", "Q4_0", "Q8_0")]
+# The small models' widths are no multiples of 256, so most of their Q4_K_M files is of other types.
+FILES.append((SMOLLM_1_7B, "Q4_K_M"))
 _CACHE_TOKENS = 4096
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.studies.arithmetic import Shape
-from benchmarks.systems.process import SystemFailedError, core_count
+from benchmarks.systems.process import SystemFailedError
 from benchmarks.workloads import NEW_TOKENS, PROMPT_TOKENS, SMOLLM, SMOLLM_360M, WORKLOADS
+from engine_service.runtime.cores import available_cores
 
 
 def peaks(samples: int) -> dict[str, float]:
@@ -19,7 +20,7 @@ def peaks(samples: int) -> dict[str, float]:
         flags = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
         try:
             subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", probe], check=True)
-            seen = [json.loads(subprocess.check_output([probe, str(core_count())])) for _ in range(samples)]
+            seen = [json.loads(subprocess.check_output([probe, str(available_cores())])) for _ in range(samples)]
         except (OSError, subprocess.CalledProcessError) as error:
             raise SystemFailedError(str(error)) from error
     # A ceiling is the best that was seen, not the median.

@@ -6,7 +6,8 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field
 
 from benchmarks.jobs import Job, Outcome
-from benchmarks.systems.process import Process, core_count
+from benchmarks.systems.process import Process
+from engine_service.runtime.cores import available_cores
 
 
 @dataclass
@@ -33,6 +34,6 @@ class Peer:
 
 @contextmanager
 def start_peer(launch: Launch) -> Iterator[Peer]:
-    arguments = [launch.module, launch.model, launch.weights, str(core_count())]
+    arguments = [launch.module, launch.model, launch.weights, str(available_cores())]
     with closing(Process([launch.python, "-m", "benchmarks.peers.worker", *arguments], launch.environment)) as process:
         yield Peer(process)

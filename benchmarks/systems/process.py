@@ -17,11 +17,6 @@ class SystemFailedError(Exception):
     pass
 
 
-def core_count() -> int:
-    """Children inherit the affinity, so `taskset` chooses the cores of every system at once."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Process:
     def __init__(self, command: list[str], environment: dict[str, str] | None = None) -> None:
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115

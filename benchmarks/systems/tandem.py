@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.jobs import Job, Outcome
+from benchmarks.memory import settled_resident_bytes
 from benchmarks.speech import SAMPLE_RATE
 from benchmarks.systems.process import Process
 from benchmarks.workloads import WHISPER
@@ -30,10 +31,11 @@ class Server:
 
 @contextmanager
 def start_server(command: str, model: str, precision: str, cache_tokens: int = CACHE_TOKENS) -> Iterator[Server]:
-    """`command` is serve or engine. The server is handed over frozen."""
+    """`command` is serve or engine. The server is handed over frozen, once it has taken its cache's pages."""
     flags = ["--port", "0", "--device", "cpu", "--precision", precision, "--cache-tokens", str(cache_tokens)]
     with closing(Process([sys.executable, "-m", "tandem", command, model, *flags])) as process:
         address = announced_address(process)
+        settled_resident_bytes(process.family())
         process.freeze()
         yield Server(process, address)
 

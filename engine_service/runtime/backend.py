@@ -1,9 +1,6 @@
 """Picks the kernels for a device and a precision."""
 
 import logging
-import math
-import os
-from pathlib import Path
 
 import torch
 
@@ -12,6 +9,7 @@ from engine_service.kernels.cpu.kernels import CpuKernels
 from engine_service.kernels.cpu.panels import Layout
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.reference import ReferenceKernels
+from engine_service.runtime.cores import available_cores
 from tandem.errors import StartupError
 from tandem.settings.engine import Device, EngineSettings, Precision
 
@@ -34,15 +32,6 @@ def choose_kernels(
         return _cuda_kernels(precision, stored), precision
     threads = max((settings.threads or available_cores()) // settings.tensor_parallel, 1)
     return _cpu_kernels(precision, threads), precision
-
-
-def available_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
-    """Physical cores that this process may use, within its container's quota."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-    siblings = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus]
-    cores = len({path.read_text() if path.exists() else path for path in siblings})
-    quota, period = quota_file.read_text().split() if quota_file.exists() else ("max", "1")
-    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
 
 
 def _cuda_kernels(precision: Precision, stored: torch.dtype | None) -> Kernels:

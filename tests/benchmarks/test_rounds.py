@@ -9,10 +9,10 @@ from benchmarks import rounds
 
 @pytest.mark.parametrize(
     ("seconds", "winner", "order"),
-    [(100, "steady", "steady lucky lucky steady steady lucky"), (1, "lucky", "steady lucky")],
+    [(100, "steady", "steady lucky lucky steady steady lucky"), (1, "lucky", "steady lucky lucky steady")],
 )
 def test_the_least_median_wins_and_only_whole_rounds_run(monkeypatch, seconds, winner, order):
-    durations, spent, ran = {"steady": [2, 2, 9], "lucky": [1, 3, 3]}, [], []
+    durations, spent, ran = {"steady": [2, 2, 9], "lucky": [0.5, 3, 3]}, [], []
     monkeypatch.setattr(rounds, "time", SimpleNamespace(perf_counter=lambda: sum(spent)))
 
     def trial(name):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from engine_service.kernels.cpu.build import supported_instruction_sets
 from engine_service.kernels.host_memory import available_host_bytes
-from engine_service.runtime.backend import available_cores
+from engine_service.runtime.cores import available_cores
 from tandem.errors import StartupError
 from tests.support.engines import start_engine
 from tests.support.oracle import Oracle
