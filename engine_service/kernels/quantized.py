@@ -101,14 +101,14 @@ class Quantized:
 
     def dequantize(self) -> Tensor:
         """float32 [outputs, inputs]."""
-        dense = torch.empty(self.shape)
+        whole = torch.empty(self.shape)
         for rows in row_runs(len(self), self.columns):
             stored = widen(self.read(rows.start, rows.stop), self.form)
             if self.order is None:
-                dense[rows] = stored[:, : self.shape[1]]
+                whole[rows] = stored[:, : self.shape[1]]
             else:
-                dense[rows, self.order[self.order >= 0]] = stored[:, self.order >= 0]
-        return dense
+                whole[rows, self.order[self.order >= 0]] = stored[:, self.order >= 0]
+        return whole
 
 
 Matrix = Tensor | Quantized
@@ -141,16 +141,21 @@ def widen(blocks: Blocks, form: Form) -> Tensor:
     return weights if blocks.offsets is None else weights - spread(blocks.offsets, blocks.offset_steps)
 
 
+def round_to_int8(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Blocks lie along the last axis. Gives their levels plus 128, and a bfloat16 scale for each."""
+    # The margin keeps the peak within 127 steps once the scale is rounded to bfloat16.
+    scales = (blocks.abs().amax(-1, keepdim=True) * (1.004 / 127)).clamp(min=1e-30).bfloat16()
+    return ((blocks / scales).round() + 128).to(torch.uint8), scales[..., 0]
+
+
 def as_int8(matrix: Matrix) -> Quantized:
     """Rounds each block of 32 weights to 255 levels."""
     form = Form(bits=8, block=32, scale_type=torch.bfloat16, zero=128)
 
     def read(first: int, end: int) -> Blocks:
         rows = dense(matrix[first:end]).float()
-        blocks = F.pad(rows, (0, -rows.shape[1] % form.block)).unflatten(1, (-1, form.block))
-        # The margin keeps the peak within 127 steps once the scale is rounded to bfloat16.
-        scales = (blocks.abs().amax(-1, keepdim=True) * (1.004 / 127)).clamp(min=1e-30).bfloat16()
-        return Blocks(((blocks / scales).round() + form.zero).to(torch.uint8).flatten(1), scales[..., 0])
+        codes, scales = round_to_int8(F.pad(rows, (0, -rows.shape[1] % form.block)).unflatten(1, (-1, form.block)))
+        return Blocks(codes.flatten(1), scales)
 
     return Quantized(form, (matrix.shape[0], matrix.shape[1]), read)
 

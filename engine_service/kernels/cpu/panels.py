@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine_service.kernels.host_memory import HugePageArena
 from engine_service.kernels.interface import Linear
+from engine_service.kernels.quantized import round_to_int8
 
 CHUNK, STRIPES = 32, 8
 _PAGE_BYTES = 4096
@@ -97,11 +98,8 @@ def _pad(outputs: Tensor, multiple: int) -> Tensor:
 
 def _quantize(panels: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the weights plus 128, and the bytes of each panel's scales."""
-    groups = panels.float().unflatten(3, (-1, CHUNK))
-    # The margin keeps the peak within 127 steps once the scale is rounded to bfloat16.
-    scales = (groups.abs().amax(-1, keepdim=True) * (1.004 / 127)).clamp(min=1e-30).bfloat16()
-    steps = ((groups / scales).round() + 128).to(torch.uint8).flatten(3)
-    return steps, _arrange(scales[..., 0], Layout.BFLOAT16).contiguous().flatten(1).view(torch.uint8)
+    codes, scales = round_to_int8(panels.float().unflatten(3, (-1, CHUNK)))
+    return codes.flatten(3), _arrange(scales, Layout.BFLOAT16).contiguous().flatten(1).view(torch.uint8)
 
 
 def _arrange(panels: Tensor, layout: Layout) -> Tensor:

@@ -60,6 +60,17 @@ def test_no_code_overflows_with_the_largest_inputs(instruction_set, form):
     assert relative_error(actual, product(ReferenceKernels(), weight, x)) < 1e-5
 
 
+@pytest.mark.parametrize("form", [None, "Q4_0", "Q4_K"])
+@pytest.mark.parametrize("broken", [torch.nan, torch.inf])
+def test_rounding_the_inputs_does_not_hide_one_that_is_not_finite(instruction_set, form, broken):
+    weight = random_quantized(FORMS[form], 75, INPUTS) if form else torch.randn(75, INPUTS)
+    x = X[:2].clone()
+    x[0, 100] = broken
+    finite = product(CpuKernels(instruction_set, 1, Layout.INT8), weight, x).isfinite()
+    assert not finite[0].any()
+    assert finite[1].all()
+
+
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_a_ranks_share_of_the_inputs_need_not_be_whole_blocks(instruction_set, shuffled):
     kernels, weight = CpuKernels(instruction_set, 2), random_quantized(FORMS["Q4_K"], 40, INPUTS, shuffled=shuffled)

@@ -11,6 +11,8 @@
 
 // About how many queries take their turns at a span before the next one is read.
 constexpr int BAND_QUERIES = 96;
+// Sharing out a band's spans takes memory for each of them. A step that would pass this has many bands to share anyway.
+constexpr int64_t MOST_KEPT_PARTIALS = (32 << 20) / sizeof(Partial);
 
 // The row's table may have no blocks before this key's.
 INLINE int first_key(const AttentionOp& op, int row) {
@@ -168,14 +170,17 @@ inline int64_t plan_tasks(const AttentionOp& op, std::vector<Band>& bands, int t
   for (const Band& band : bands) work += band.work();
   tasks.clear();
   for (Band& band : bands) {
-    if (threads == 1 || band.end_span - band.first_span == 1 || band.work() * threads * 4 <= work) {
+    int spans = band.end_span - band.first_span;
+    int64_t span_partials = (band.end_row - band.first_row) * (op.heads / op.kv_heads) * Partial::size_for(op);
+    bool is_long = threads > 1 && spans > 1 && band.work() * threads * 4 > work;
+    if (!is_long || kept + spans * span_partials > MOST_KEPT_PARTIALS) {
       tasks.push_back(band);
       continue;
     }
     band.kept_at = kept;
     for (int span = band.first_span; span < band.end_span; span++) {
       tasks.push_back({band.kv_head, band.first_row, band.end_row, span, span + 1, kept});
-      kept += (band.end_row - band.first_row) * (op.heads / op.kv_heads) * Partial::size_for(op);
+      kept += span_partials;
     }
   }
   return kept;

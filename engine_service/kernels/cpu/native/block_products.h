@@ -87,13 +87,13 @@ struct IntegerArithmetic {
   };
 
   static INLINE void pack(const float* from, Chunk& to) {
-    Floats rounded[CHUNK / LANES];
+    Ints rounded[CHUNK / LANES];
     to.scale = round_chunk(from, to.values, rounded);
     UNROLL for (int group = 0; group < GROUPS; group++) {
-      Floats lanes = {};
+      Ints lanes = {};
       UNROLL for (int i = 0; i < GROUP / LANES; i++) lanes += rounded[group * GROUP / LANES + i];
-      float total = sum(lanes);
-      to.starts[group] = Dot::start_for(to.values + group * GROUP, int32_t(total));
+      int32_t total = sum(lanes);
+      to.starts[group] = Dot::start_for(to.values + group * GROUP, total);
       if constexpr (HAS_OFFSETS) to.negated_sums[group] = -total * to.scale;
     }
   }

@@ -39,8 +39,11 @@ struct IntegerDot {
 #endif
   }
 #elif defined(__AVX2__)
-  // Sums that fit 16 bits are widened only once. Those of 5-bit and 6-bit codes fit if the codes are centred on zero.
-  // The start does that, and then a sum that wraps around on the way still ends right.
+  // Each 16-bit half of a lane takes COUNT / 2 products, of inputs from -127 to 127. If they fit, it is widened once:
+  //   4 bits, 32 inputs               15 * 127 * 16 = 30,480
+  //   5 bits, 32 inputs, centred      16 * 127 * 16 = 32,512
+  //   6 bits, 16 inputs, centred      32 * 127 *  8 = 32,512
+  // The start does the centring, and a sum that wraps around on the way still ends right. Others widen each pair.
   static constexpr int MIDDLE = (LARGEST + 1) / 2, LARGEST_FOR_SHORTS = INT16_MAX / 127 / (COUNT / 2);
   static constexpr bool STAYS_SHORT = MIDDLE <= LARGEST_FOR_SHORTS;
   static constexpr int SUBTRACTED = LARGEST > 127 ? 128 : STAYS_SHORT && LARGEST > LARGEST_FOR_SHORTS ? MIDDLE : 0;

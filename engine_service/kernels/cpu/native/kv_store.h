@@ -54,12 +54,10 @@ inline void store_head(const float* x, int width, Float16* to, int stride, float
 }
 
 inline void store_head(const float* x, int width, int8_t* to, int stride, float* scale) {
-  Floats peaks = {};
-  for (int i = 0; i < width; i += LANES) peaks = larger(magnitude(load_first(x + i, width - i)), peaks);
-  float step = *scale = std::max(largest(peaks) / 127, 1e-30f);
+  float step = *scale = int8_step(x, width);
   for (int i = 0; i < width; i += LANES) {
     int8_t rounded[LANES];
-    store_rounded(rounded, load_first(x + i, width - i) / step);
+    store_int8(rounded, round_to_int8(load_first(x + i, width - i) / step));
     for (int j = 0; j < std::min(LANES, width - i); j++) to[(i + j) * stride] = rounded[j];
   }
 }

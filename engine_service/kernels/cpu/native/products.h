@@ -118,16 +118,10 @@ struct FloatProduct : FloatInputs {
   }
 };
 
-// Rounds a chunk to int8, and returns its scale. `rounded` gets the same integers as floats.
-INLINE float round_chunk(const float* from, int8_t* to, Floats (&rounded)[CHUNK / LANES]) {
-  Floats peaks = {};
-  UNROLL for (int i = 0; i < CHUNK; i += LANES) peaks = larger(magnitude(load(from + i)), peaks);
-  float scale = std::max(largest(peaks) / 127, 1e-30f), inverse = 1 / scale;
-  UNROLL for (int i = 0; i < CHUNK; i += LANES) {
-    Floats scaled = load(from + i) * inverse;
-    store_rounded(to + i, scaled);
-    rounded[i / LANES] = scaled + ROUNDER - ROUNDER;
-  }
+// Rounds a chunk to int8, and returns its scale. `rounded` gets the same integers, a lane each.
+INLINE float round_chunk(const float* from, int8_t* to, Ints (&rounded)[CHUNK / LANES]) {
+  float scale = int8_step(from, CHUNK), inverse = 1 / scale;
+  UNROLL for (int i = 0; i < CHUNK; i += LANES) store_int8(to + i, rounded[i / LANES] = round_to_int8(load(from + i) * inverse));
   return scale;
 }
 
@@ -144,10 +138,10 @@ struct Int8Product {
   };
 
   static INLINE void pack(const float* from, Chunk& to) {
-    Floats rounded[CHUNK / LANES], total = {};
+    Ints rounded[CHUNK / LANES], total = {};
     to.scale = round_chunk(from, to.values, rounded);
-    UNROLL for (Floats each : rounded) total += each;
-    to.start = Dot::start_for(to.values, int32_t(sum(total)));
+    UNROLL for (Ints each : rounded) total += each;
+    to.start = Dot::start_for(to.values, sum(total));
   }
 
   template <int R>
@@ -165,7 +159,8 @@ struct Int8Product {
     }
     Floats scales[2];
     Bfloat16Weights::widen(at.scales, scales[0], scales[1]);
-    prefetch<sizeof(Floats)>(at.scales + (at.lookahead >> at.apart));
+    // Scales that lie apart are a run of their own, with half a stripe's bytes for each chunk.
+    prefetch<sizeof(Floats)>(at.scales + (at.apart ? at.lookahead / 2 : at.lookahead));
     UNROLL for (int r = 0; r < R; r++) {
       UNROLL for (int half = 0; half < 2; half++) {
         sums[r][half] = fma(to_floats(Dot::end(totals[r][half], x[r].start)), scales[half] * x[r].scale, sums[r][half]);

@@ -121,19 +121,22 @@ INLINE Floats load_widened(const int8_t* from) { return to_floats(load_integers(
 // Adding this pushes a float's fraction out, which rounds it to the nearest even integer.
 constexpr float ROUNDER = 12582912.0f;
 
-INLINE void store_rounded(int8_t* to, Floats x) {
+// For values within int8. Whatever the others give, NaN included, is within it too.
+INLINE Ints round_to_int8(Floats x) { return (Ints)(x + ROUNDER) << 24 >> 24; }
+
+INLINE void store_int8(int8_t* to, Ints x) {
   using Bytes = int8_t __attribute__((vector_size(LANES)));
-  store(to, __builtin_convertvector((Ints)(x + ROUNDER), Bytes));
+  store(to, __builtin_convertvector(x, Bytes));
 }
 
-template <class Combine>
-INLINE float reduce(Floats x, Combine combine) {
+template <class Vector, class Combine>
+INLINE auto reduce(Vector x, Combine combine) {
   UNROLL for (int half = LANES / 2; half > 0; half /= 2) {
 #if defined(__clang__)
-    Floats other;
+    Vector other;
     UNROLL for (int i = 0; i < LANES; i++) other[i] = x[i ^ half];
 #else
-    Floats other = __builtin_shuffle(x, lane_numbers() ^ half);
+    Vector other = __builtin_shuffle(x, lane_numbers() ^ half);
 #endif
     x = combine(x, other);
   }
@@ -141,7 +144,17 @@ INLINE float reduce(Floats x, Combine combine) {
 }
 
 INLINE float sum(Floats x) { return reduce(x, [](Floats a, Floats b) { return a + b; }); }
+INLINE int32_t sum(Ints x) { return reduce(x, [](Ints a, Ints b) { return a + b; }); }
 INLINE float largest(Floats x) { return reduce(x, larger); }
+
+// The step that fits `count` values into -127 to 127. Sizes are compared by their bits, so that a NaN is not lost.
+INLINE float int8_step(const float* values, int count) {
+  auto greater = [](Ints a, Ints b) { return a > b ? a : b; };
+  Ints peaks = {};
+  UNROLL for (int i = 0; i < count; i += LANES) peaks = greater((Ints)magnitude(load_first(values + i, count - i)), peaks);
+  int32_t peak = reduce(peaks, greater);
+  return std::max(load<float>(&peak) / 127, 1e-30f);
+}
 
 // e^x = 2^n e^r with |r| <= ln(2) / 2, and e^r by its series. Results too small to be normal are zero.
 INLINE Floats exp(Floats x) {
