@@ -105,7 +105,7 @@ def _load_resources(model_name: str, settings: EngineSettings) -> Resources:
         # A step's time goes to reading weights. Capped, so that a draft as large as the model still gets a try.
         host.draft_cost = min(drafting.stored_bytes / loaded.stored_bytes, 0.5)
         host.draft_reads_media = (draft.model.images, draft.model.audio) == (model.images, model.audio)
-    is_lossy = precision is not Precision.EXACT or settings.cache is CacheKind.QUANTIZED
+    is_lossy = precision is not Precision.EXACT or main.layout.dtype != torch.float32
     for each in filter(None, (main, draft)):
         each.warm_up()
         each.check_probe(tolerance=0.25 if is_lossy else 0.002)
@@ -115,6 +115,8 @@ def _load_resources(model_name: str, settings: EngineSettings) -> Resources:
     speech = Speech(checkpoint, generation, tokenizer, model.audio.window_frames) if model.audio else None
     defaults = model_defaults(generation, host.vocab_size, has_encoder=model.encoder is not None)
     defaults = replace(defaults, transcription=speech.defaults if speech else None)
+    for each in filter(None, (main, draft)):
+        each.storage.take_pages_in_background()
     return Resources(
         settings=settings,
         main=main,

@@ -79,6 +79,7 @@ def follow(checkpoint: Checkpoint, settings: EngineSettings, group: Group, rank:
     group.join(rank, kernels.device)
     buffers = RowBuffers(layout, storage.blocks, sizes.max_rows, sizes.max_table_entries)
     step = kernels.eager_step(stack.forward, buffers) if settings.eager else stack.compile(kernels, buffers)[0]
+    storage.take_pages_in_background()
     with contextlib.suppress(EOFError):
         while True:
             match leader.recv():

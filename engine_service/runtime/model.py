@@ -34,14 +34,14 @@ class ModelRuntime:
         slack: int = 0,
     ) -> None:
         self.checkpoint, self.model, self.kernels, self.cache_tokens = checkpoint, model, kernels, cache_tokens
-        self._layout, self._eager, self._followers = kv_layout(model, kernels, settings), settings.eager, followers
-        self.storage = make_storage(settings, self._layout, cache_tokens, kernels.device)
+        self.layout, self._eager, self._followers = kv_layout(model, kernels, settings), settings.eager, followers
+        self.storage = make_storage(settings, self.layout, cache_tokens, kernels.device)
         self.pool = BlockPool(len(self.storage.blocks), followers.mirrored(self.storage) if followers else self.storage)
         self.runners: dict[Lane, Runner] = {}
 
         step_rows = settings.step_tokens or _STEP_ROWS[kernels.device.type]
         source_context = checkpoint.encoder_context_length if model.encoder else 0
-        self.lane = Lane(self.pool, step_rows, checkpoint.context_length, self._layout.windows, slack)
+        self.lane = Lane(self.pool, step_rows, checkpoint.context_length, self.layout.windows, slack)
         entries_a_row = min(self.pool.capacity, self.lane.most_blocks() + blocks_for(source_context))
         self._add_runner(self.lane, model.decoder, step_rows, step_rows * entries_a_row)
         if model.encoder and model.projector:
@@ -102,7 +102,7 @@ class ModelRuntime:
         return torch.cat(parts)
 
     def _add_runner(self, lane: Lane, stack: Stack, max_rows: int, max_table_entries: int) -> None:
-        buffers = RowBuffers(self._layout, self.storage.blocks, max_rows, max_table_entries)
+        buffers = RowBuffers(self.layout, self.storage.blocks, max_rows, max_table_entries)
         if self._followers:
             self._followers.connect(self.cache_tokens, buffers)
         if self._eager:

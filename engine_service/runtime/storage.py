@@ -15,16 +15,21 @@ from engine_service.kernels.host_memory import Mapping
 class TensorStorage(Storage):
     """All of the pool, taken from the start on."""
 
+    _untouched: Mapping | None = None
+
     def __init__(self, blocks: int, block_bytes: int, device: torch.device) -> None:
         size = blocks * block_bytes
         if device.type == "cpu":
-            mapping = Mapping(size)
-            # A virtual machine can take seconds over each gigabyte of new pages, which the start need not wait for.
-            threading.Thread(target=mapping.take_pages, name="cache pages", daemon=True).start()
-            memory = mapping.bytes
+            self._untouched = Mapping(size)
+            memory = self._untouched.bytes
         else:
             memory = torch.zeros(size, dtype=torch.uint8, device=device)
         self.blocks = memory.view(blocks, block_bytes)
+
+    def take_pages_in_background(self) -> None:
+        """A virtual machine can take seconds over each gigabyte of new pages, which the start need not wait for."""
+        if self._untouched:
+            threading.Thread(target=self._untouched.take_pages, name="cache pages", daemon=True).start()
 
     def copy(self, source: int, target: int) -> None:
         self.blocks[target] = self.blocks[source]
