@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tandem.errors import StartupError
 
@@ -35,7 +35,7 @@ class Settings:
     def choice(self, key: str, served: Collection[_T], default: _T | None = None) -> _T:
         """Names are in any case."""
         value: Any = self.get(key, type(next(iter(served))), default)
-        choice: _T = value.lower() if isinstance(value, str) else value
+        choice = cast(_T, value.lower() if isinstance(value, str) else value)
         if choice not in served:
             raise self.refusal(key, f"Tandem serves only {', '.join(map(str, served))}")
         return choice
