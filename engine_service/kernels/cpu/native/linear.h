@@ -9,6 +9,18 @@
 // The packed inputs that one pass over the weights should keep in a core's own cache.
 constexpr int64_t BAND_BYTES = 512 * 1024;
 
+// A panel's results go to a line or two of each row, which no processor foresees. They arrive during the products.
+inline void fetch_rows(const LinearOp& op, int64_t first_row, int rows, int panel) {
+  int width = op.gated ? LANES : 2 * LANES;
+  for (int r = 0; r < rows; r++) {
+    int64_t start = (first_row + r) * op.output_width + op.first_output + panel * width;
+    for (int64_t at = start; at < start + width; at += 64 / sizeof(float)) {
+      __builtin_prefetch(op.output + at, 1);
+      if (op.residual) __builtin_prefetch(op.residual + at);
+    }
+  }
+}
+
 inline void finish_rows(const LinearOp& op, const Floats (*sums)[2], int64_t first_row, int rows, int panel) {
   Floats bias[2] = {};
   if (op.bias) std::memcpy(bias, op.bias + panel * 2 * LANES, sizeof bias);
@@ -80,6 +92,7 @@ void linear_with(const LinearOp& op, const LinearOp* next, int rows, Workers& wo
     int first_tile = band * tiles / bands, band_tiles = (band + 1) * tiles / bands - first_tile;
     for (int i = 0; i < band_tiles; i++) {
       int64_t first = tile_start(first_tile + i), count = tile_start(first_tile + i + 1) - first;
+      fetch_rows(op, first, count, panel);
       Floats sums[Product::ROWS][2];
       with_constant<Product::ROWS>(count, [&](auto R) {
         Product::template multiply<R>(op, packed + first * chunks, {panel, i, band_tiles}, sums);
