@@ -148,7 +148,8 @@ def _load(
     size = source.stored_bytes
     logger.info("Loading %s (%.2f GB)", checkpoint.name, size / 1e9)
     needed = _bytes_once_loaded(checkpoint, source, precision) // shard.ranks
-    require_memory(needed, free_bytes(kernels.device), "the weights need", "try a smaller model or --precision int8")
+    advice = "try a smaller model" if source.is_quantized else "try a smaller model or --precision int8"
+    require_memory(needed, free_bytes(kernels.device), "the weights need", advice)
     model = load_model(Weights(checkpoint, source, kernels, shard))
     return _Loaded(checkpoint, model, size, source.digest())
 
