@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine_service.kernels.quantized import Matrix, Quantized, row_runs
+from engine_service.kernels.quantized import Blocks, Matrix, Quantized, row_runs
 from engine_service.weights.gguf.architectures import match_tensors
 from engine_service.weights.gguf.blocks import BLOCK_TYPES, Bytes
 from engine_service.weights.source import WeightSource, damaged
@@ -53,10 +53,8 @@ class GgufFiles(WeightSource):
         for rows in row_runs(stored.rows, stored.row_bytes):
             digest.update(_stored_rows(stored, rows.start, rows.stop).data)
         self._name_of_hash.setdefault(digest.hexdigest(), name)
-        kind, shape = BLOCK_TYPES[stored.type], (stored.rows, stored.shape[-1])
-        return Quantized(
-            kind.form, shape, lambda first, end: kind.unpack(_rows(stored, first, end, expected.interleaved))
-        )
+        form, shape = BLOCK_TYPES[stored.type].form, (stored.rows, stored.shape[-1])
+        return Quantized(form, shape, lambda first, end: _blocks(name, stored, first, end, expected.interleaved))
 
     def _names_in(self, file: Path) -> list[str]:
         return [name for name, (stored, _) in self._tensors.items() if stored.file == file]
@@ -85,6 +83,13 @@ def _can_dequantize(kind: Type) -> bool:
     except NotImplementedError:
         return False
     return True
+
+
+def _blocks(name: str, stored: StoredTensor, first: int, end: int, head_dim: int) -> Blocks:
+    blocks = BLOCK_TYPES[stored.type].unpack(_rows(stored, first, end, head_dim))
+    if not all(each is None or each.isfinite().all() for each in (blocks.scales, blocks.offsets)):
+        raise damaged(stored.file, f"{name} has scales that are not finite")
+    return blocks
 
 
 def _rows(stored: StoredTensor, first: int, end: int, head_dim: int) -> Bytes:

@@ -86,6 +86,17 @@ def test_the_digest_follows_the_weights_and_not_how_they_are_split(tmp_path):
     assert digest("changed.gguf") != whole
 
 
+@pytest.mark.parametrize(("kind", "scale_at"), [("Q8_0", 0), ("Q4_K", 0), ("Q4_K", 2)])
+def test_a_scale_that_is_not_finite(tmp_path, kind, scale_at):
+    made = contents(layers=1)
+    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    rows = np.zeros((len(made.tensors["blk.0.attn_q.weight"][1]), WIDTH // weights * size), np.uint8)
+    rows[5, scale_at : scale_at + 2] = np.array([np.nan], np.float16).view(np.uint8)
+    made.tensors["blk.0.attn_q.weight"] = kind, rows
+    with pytest.raises(StartupError, match=r"is damaged: .*q_proj.weight has scales that are not finite"):
+        source_of(made, tmp_path / "model.gguf").read(QUERIES).dequantize()
+
+
 def test_a_file_that_shrinks_after_it_is_opened(tmp_path):
     file = tmp_path / "model.gguf"
     matrix = source_of(contents(layers=1), file).read(QUERIES)
