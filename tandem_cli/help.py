@@ -8,9 +8,9 @@ from typer.core import TyperCommand
 # Headings in the order shown, each with a pattern of its flags' names. A flag goes under the first that matches it.
 _SERVICE = {
     "Listening": "host|port|http_port|drain_seconds",
-    "Model": "revision|assistant_model|chat_template|plugin|trust_remote_code",
+    "Model": "revision|tokenizer|assistant_model|chat_template|plugin|trust_remote_code",
     "Computing": "device|precision|threads|tensor_parallel|eager|step_tokens",
-    "Caches": ".*cache.*|offload_tokens",
+    "Caches": ".*cache.*|offload_tokens|kv_bits",
     "Reaching engines": "engine.*|resolve_seconds|max_moves",
     "Keys and TLS": "api_key.*|tls.*",
     "Metrics, traces and logs": "metrics_.*|otlp_.*|log_.*",
