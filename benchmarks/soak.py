@@ -30,7 +30,8 @@ CAPACITY = {"max_requests": 8, "max_engine_requests": 6, "cache_tokens": 640}
 OVERLOAD, LOW_RATE, HIGH_RATE = 2.3, 20.0, 500.0
 # They slow down while this many are unanswered, as their refusals may only be late.
 MOST_OPEN_CALLS = 40
-# However short the run, it goes on until this many answers have been compared with an earlier one.
+# However short the run, it goes on until every kind of call has been taken, and this many answers have been compared
+# with an earlier one.
 LEAST_REPEATS = 20
 CALL_SECONDS = 120
 ALLOWED_GROWTH_MEGABYTES = 10
@@ -77,12 +78,16 @@ class Soak:
         """Calls made for each that the server took."""
         return self.sent / max(self.sent - self.refused, 1)
 
+    @property
+    def took_every_kind(self) -> bool:
+        return {kind for kind, outcome in self.outcomes if outcome != REFUSED} == KINDS.keys()
+
     async def run(self, seconds: float) -> None:
         end = time.monotonic() + seconds
         async with asyncio.TaskGroup() as calls:
             while (overtime := time.monotonic() - end) < CALL_SECONDS:
                 is_overloaded = self.overload >= OVERLOAD
-                if overtime >= 0 and is_overloaded and self.repeats >= LEAST_REPEATS:
+                if overtime >= 0 and is_overloaded and self.took_every_kind and self.repeats >= LEAST_REPEATS:
                     break
                 can_wait = is_overloaded or self.sent - self.outcomes.total() >= MOST_OPEN_CALLS
                 await asyncio.sleep(self._random.expovariate(LOW_RATE if can_wait else HIGH_RATE))
@@ -160,11 +165,10 @@ def run_soak(model: str, seconds: float, threads: int, seed: int) -> dict[str, A
     with services.serve(model, threads=threads, metrics_port=0, **CAPACITY) as server:
         soak, memory = asyncio.run(_load(server, seconds, seed))
         metrics, log = _settled_metrics(server), server.log()
-    taken = {kind for kind, outcome in soak.outcomes if outcome != REFUSED}
     quarters = {name: _quarters(samples) for name, samples in memory.items()}
     checks = {
         "twice_capacity": soak.overload >= 2,
-        "every_kind_of_call_was_taken": taken == KINDS.keys(),
+        "every_kind_of_call_was_taken": soak.took_every_kind,
         "the_cache_preempted": metrics["tandem_engine_preemptions_total"] > 0,
         "every_call_ended_as_it_should": all(outcome in {REFUSED, *KINDS[kind][1]} for kind, outcome in soak.outcomes),
         "the_server_counted_every_call": soak.sent
