@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
-from engine_service.kernels.interface import Attention, Kernels, Linear, Norm, check_width
+from engine_service.kernels.attention import Attention
+from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
+from engine_service.kernels.operands import Activation, Linear, Norm, check_width
 from engine_service.kernels.paging import PagedRows
 
 
@@ -32,10 +34,21 @@ class DryRun(Kernels):
             check_width(other, len(norm.weight))
         return x
 
+    def columns(self, x: Tensor, start: int, end: int, scale: float = 1.0) -> Tensor:
+        if not 0 <= start < end <= x.shape[1]:
+            raise ValueError(f"a layer wants values {start} to {end} of rows of {x.shape[1]}")
+        return x.new_empty(len(x), end - start)
+
+    def add(self, x: Tensor, residual: Tensor, scale: float = 1.0) -> Tensor:
+        check_width(x, residual.shape[1])
+        return x
+
+    def multiply(self, gate: Tensor, value: Tensor, activation: Activation = Activation.NONE) -> Tensor:
+        check_width(None if gate.shape[1] == 1 else gate, value.shape[1])
+        return value
+
     def attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
-        check_width(qkv, attention.input_width)
-        for norm in (attention.query_norm, attention.key_norm):
-            check_width(None if norm is None else norm.weight, attention.cache.head_dim)
+        attention.check(qkv)
         self.attentions.append(attention)
         return qkv.new_empty(len(qkv), attention.output_width)
 

@@ -7,14 +7,13 @@ not operators of their own, so that each backend can fuse them.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from enum import IntEnum
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from engine_service.kernels.attention import Attention
 from engine_service.kernels.layout import LayerCache
+from engine_service.kernels.operands import Activation, Linear, Norm
 from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.kernels.quantized import Matrix, dense, stack, stored_alike
 
@@ -22,79 +21,6 @@ from engine_service.kernels.quantized import Matrix, dense, stack, stored_alike
 Layers = Callable[["Kernels", Tensor, PagedRows], Tensor]
 # Runs the layers on the rows last loaded into its RowBuffers. The result lasts until the next call.
 Step = Callable[[Tensor], Tensor]
-
-
-class Activation(IntEnum):
-    NONE = 0
-    RELU = 1
-    SILU = 2
-    GELU = 3
-    GELU_TANH = 4
-    TANH = 5
-
-
-@dataclass(frozen=True)
-class Norm:
-    """RMSNorm, or LayerNorm if `centered`. Its tensors are float32."""
-
-    weight: Tensor
-    eps: float
-    bias: Tensor | None = None
-    centered: bool = False
-
-
-@dataclass(frozen=True)
-class Linear:
-    """A projection, laid out for one backend by `Kernels.pack`."""
-
-    weight: Tensor
-    bias: Tensor | None
-    in_features: int
-    out_features: int
-    activation: Activation
-    # The weight is a gate stacked on a value, and the result is activation(gate) * value.
-    gated: bool
-    # The backend's own description of how `weight` is laid out.
-    layout: Any = None
-    # Of quantized weights, where the backend keeps them apart.
-    scales: Tensor | None = None
-    # Set if the tensor-parallel ranks each hold some of the inputs, so that their results must be summed.
-    rank: int | None = None
-    # In place of `weight`, where a file stores stacked projections in different forms. Their results lie side by
-    # side or, if gated, are multiplied.
-    parts: tuple["Linear", ...] = ()
-
-
-@dataclass(frozen=True)
-class Attention:
-    cache: LayerCache
-    heads: int
-    scale: float
-    causal: bool = True
-    soft_cap: float = 0.0
-    # [heads, 2 * reach + 1], by key index minus query index, plus reach. The outer 16 entries of each
-    # side are equal, and stand for all that lie beyond.
-    distance_bias: Tensor | None = None
-    # [positions, head_dim]: the cosines of a position's angles, then their sines.
-    rotation: Tensor | None = None
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
-    # Cross-attention: the input is queries alone, and they read the rows' source tables.
-    reads_source: bool = False
-
-    @property
-    def input_width(self) -> int:
-        return (self.heads + (0 if self.reads_source else 2 * self.cache.kv_heads)) * self.cache.head_dim
-
-    @property
-    def output_width(self) -> int:
-        return self.heads * self.cache.head_dim
-
-    def tables_of(self, rows: PagedRows) -> tuple[Tensor, Tensor]:
-        """For each row: where the table that it reads starts, and how many keys that holds."""
-        if self.reads_source:
-            return rows.source_starts, rows.source_lengths
-        return rows.starts_of(self.cache), rows.lengths
 
 
 class Kernels(ABC):
@@ -175,6 +101,18 @@ class Kernels(ABC):
         """residual + norm(x)."""
 
     @abstractmethod
+    def columns(self, x: Tensor, start: int, end: int, scale: float = 1.0) -> Tensor:
+        """scale * x[:, start:end]."""
+
+    @abstractmethod
+    def add(self, x: Tensor, residual: Tensor, scale: float = 1.0) -> Tensor:
+        """residual + scale * x."""
+
+    @abstractmethod
+    def multiply(self, gate: Tensor, value: Tensor, activation: Activation = Activation.NONE) -> Tensor:
+        """activation(gate) * value. A gate of one column applies to all of the value's."""
+
+    @abstractmethod
     def attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
         """Stores each row's key and value, then attends over its table. `qkv` has the three side by side."""
 
@@ -196,9 +134,3 @@ class Kernels(ABC):
     def tile_rows(self, queries_a_head: int, rows: int) -> int:
         """How many rows of a sequence the attention kernel wants in one of `PagedRows.tiles`; zero for no tiles."""
         return 0
-
-
-def check_width(x: Tensor | None, width: int) -> None:
-    """Compiled kernels would read past a tensor of another shape."""
-    if x is not None and x.shape[-1] != width:
-        raise ValueError(f"a layer for rows of {width} values is given rows of {x.shape[-1]}")

@@ -1,10 +1,11 @@
 """The kernels' activations, by their names in a configuration."""
 
-from engine_service.kernels.interface import Activation
+from engine_service.kernels.operands import Activation
 from tandem.errors import StartupError
 
 _ACTIVATIONS = {
     "relu": Activation.RELU,
+    "relu2": Activation.RELU_SQUARED,
     "silu": Activation.SILU,
     "swish": Activation.SILU,
     "gelu": Activation.GELU,

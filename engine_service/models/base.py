@@ -8,8 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from engine_service.kernels.attention import Attention
 from engine_service.kernels.dry_run import DryRun
-from engine_service.kernels.interface import Attention, Kernels, Step
+from engine_service.kernels.interface import Kernels, Step
 from engine_service.kernels.paging import PagedRows, RowBuffers
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engine_service.kernels.attention import Attention
 from engine_service.kernels.host_memory import available_host_bytes
-from engine_service.kernels.interface import Attention, Kernels, Step
+from engine_service.kernels.interface import Kernels, Step
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.kernels.quantized import dense

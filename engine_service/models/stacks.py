@@ -8,9 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from engine_service.kernels.attention import Attention
 from engine_service.kernels.dry_run import DryRun
-from engine_service.kernels.interface import Attention, Kernels, Linear, Norm
+from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
+from engine_service.kernels.operands import Linear, Norm
 from engine_service.kernels.paging import PagedRows
 from engine_service.models.base import Stack
 

@@ -8,7 +8,7 @@ from engine_service.kernels.cpu.build import BuildError, supported_instruction_s
 from engine_service.kernels.cpu.kernels import CpuKernels
 from engine_service.kernels.cpu.panels import Layout
 from engine_service.kernels.interface import Kernels
-from engine_service.kernels.reference import ReferenceKernels
+from engine_service.kernels.reference.kernels import ReferenceKernels
 from engine_service.runtime.cores import available_cores
 from tandem.errors import StartupError
 from tandem.settings.engine import Device, EngineSettings, Precision

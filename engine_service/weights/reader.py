@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine_service.kernels.interface import Activation, Kernels, Linear, Norm
+from engine_service.kernels.interface import Kernels
+from engine_service.kernels.operands import Activation, Linear, Norm
 from engine_service.kernels.quantized import Matrix, Quantized, dense
 from engine_service.weights.source import WeightSource
 from tandem.checkpoint import Checkpoint

@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from tests.engine_service.test_parity import draw_cases
 from tests.support.drawing import draw_prompt
 from tests.support.engines import start_engine
+from tests.support.family_checks import draw_cases
 from tests.support.oracle import Oracle
 from tests.support.services import wait_until
 

@@ -14,11 +14,11 @@ from benchmarks.peers import setup
 from tandem.checkpoint import find_checkpoint
 from tandem.vocabulary import load_vocabulary
 from tandem_client import Client
-from tests.engine_service.test_parity import check_all
 from tests.engine_service.weights.gguf.test_families import LINEAR, LLAMA3, YARN, assert_same_logprobs, cases_for
 from tests.support import services, tiny
 from tests.support.calls import generate_at_once
 from tests.support.engines import start_engine
+from tests.support.family_checks import check_all
 from tests.support.oracle import Oracle
 from tests.support.tiny_gguf import TEXTS, GgufOracle
 

@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from engine_service.kernels.cuda.kernels import CudaKernels
-from engine_service.kernels.interface import Activation, Norm
+from engine_service.kernels.operands import Activation, Norm
 from tests.support.kernel_cases import ATTENTION_CASES, run_attention, run_linear, run_normalize
 from tests.support.quantized_cases import FORMS, random_quantized
 

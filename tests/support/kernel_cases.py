@@ -8,8 +8,9 @@ from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BlockPool, Storage
 from engine_service.cache.prompt import Prompt
 from engine_service.cache.sequence import SequenceSet
-from engine_service.kernels.interface import Activation, Attention, Norm
+from engine_service.kernels.attention import Attention
 from engine_service.kernels.layout import KVLayout, LayerCache
+from engine_service.kernels.operands import Activation, Norm
 from engine_service.kernels.paging import RowBuffers
 from engine_service.runtime.packing import pack
 from engine_service.scheduling.job import Job

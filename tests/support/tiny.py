@@ -1,7 +1,9 @@
 """Tiny random-weight checkpoints, made without a download. Their odd widths catch kernels that assume round ones."""
 
+import importlib
 import json
 import shutil
+from pathlib import Path
 
 import torch
 import transformers
@@ -159,7 +161,16 @@ def randomize(model):
 
 
 def save_tiny(name, folder):
-    model_type, values, dtype = (CAUSAL | GENERIC | ENCODER_DECODER | _OTHERS)[name]
+    """`name` is in one of the tables above, or in the SHAPES of a file in shapes/, which may have its own `save`."""
+    for path in sorted((Path(__file__).parent / "shapes").glob("*.py")):
+        module = importlib.import_module(f"tests.support.shapes.{path.stem}")
+        if name in module.SHAPES:
+            return getattr(module, "save", save_shape)(name, module.SHAPES[name], folder)
+    return save_shape(name, (CAUSAL | GENERIC | ENCODER_DECODER | _OTHERS)[name], folder)
+
+
+def save_shape(name, shape, folder):
+    model_type, values, dtype = shape
     config = transformers.AutoConfig.for_model(model_type, **values)
     has_encoder = getattr(config, "is_encoder_decoder", False)
     torch.manual_seed(0)

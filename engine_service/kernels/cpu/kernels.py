@@ -5,13 +5,16 @@ import ctypes
 import torch
 from torch import Tensor
 
+from engine_service.kernels.attention import Attention
 from engine_service.kernels.cpu import ops, panels, quantized_panels
+from engine_service.kernels.cpu.attention import attention_op
 from engine_service.kernels.cpu.build import load_library, reads_faster_from_many_places
 from engine_service.kernels.cpu.program import Call, Program
 from engine_service.kernels.cpu.quantized_panels import QuantizedLayout
 from engine_service.kernels.host_memory import HugePageArena
-from engine_service.kernels.interface import Activation, Attention, Kernels, Layers, Linear, Norm, Step, check_width
+from engine_service.kernels.interface import Kernels, Layers, Step
 from engine_service.kernels.layout import LayerCache
+from engine_service.kernels.operands import Activation, Linear, Norm, check_width
 from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.kernels.quantized import Matrix, Quantized, as_int8
 
@@ -65,9 +68,20 @@ class CpuKernels(Kernels):
         check_width(x, len(norm.weight))
         return self._call([ops.normalize_op(norm)], x, x.shape[1], residual)
 
+    def columns(self, x: Tensor, start: int, end: int, scale: float = 1.0) -> Tensor:
+        return self._call([ops.combine_op(x, end - start, first=start, scale=scale)], x, end - start)
+
+    def add(self, x: Tensor, residual: Tensor, scale: float = 1.0) -> Tensor:
+        return self._call([ops.combine_op(x, x.shape[1], scale=scale)], x, x.shape[1], residual)
+
+    def multiply(self, gate: Tensor, value: Tensor, activation: Activation = Activation.NONE) -> Tensor:
+        width = value.shape[1]
+        check_width(None if gate.shape[1] == 1 else gate, width)
+        return self._call([ops.combine_op(gate, width, gate=activation)], gate, width, value)
+
     def attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
         check_width(qkv, attention.input_width)
-        return self._call([ops.attention_op(attention, rows)], qkv, attention.output_width)
+        return self._call([attention_op(attention, rows)], qkv, attention.output_width)
 
     def store_kv(self, kv: Tensor, cache: LayerCache, rows: PagedRows) -> None:
         self.attention(kv, Attention(cache, heads=0, scale=1.0), rows)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine_service.kernels.host_memory import HugePageArena
-from engine_service.kernels.interface import Linear
+from engine_service.kernels.operands import Linear
 from engine_service.kernels.quantized import round_to_int8
 
 CHUNK, STRIPES = 32, 8

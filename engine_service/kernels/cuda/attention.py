@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine_service.kernels.attention import Attention
 from engine_service.kernels.cuda.kv_store import TOKENS, layer_views, strides
 from engine_service.kernels.cuda.overlap import EARLY_START, await_inputs
-from engine_service.kernels.interface import Attention
 from engine_service.kernels.paging import PagedRows
 
 # Steps up to this size are mostly one row a sequence, which would leave a larger tile empty.

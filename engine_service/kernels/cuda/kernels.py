@@ -4,11 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from engine_service.kernels.attention import Attention
 from engine_service.kernels.cuda import attention as paged
 from engine_service.kernels.cuda import kv_store, packed, products, rowwise
 from engine_service.kernels.cuda.graphs import GraphedStep
-from engine_service.kernels.interface import Activation, Attention, Kernels, Layers, Linear, Norm, Step
+from engine_service.kernels.interface import Kernels, Layers, Step
 from engine_service.kernels.layout import LayerCache
+from engine_service.kernels.operands import Activation, Linear, Norm
 from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.kernels.quantized import Matrix, as_int8
 
@@ -65,6 +67,15 @@ class CudaKernels(Kernels):
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return rowwise.normalize(x.contiguous(), norm, residual)
+
+    def columns(self, x: Tensor, start: int, end: int, scale: float = 1.0) -> Tensor:
+        return scale * x[:, start:end]
+
+    def add(self, x: Tensor, residual: Tensor, scale: float = 1.0) -> Tensor:
+        return residual.add(x, alpha=scale)
+
+    def multiply(self, gate: Tensor, value: Tensor, activation: Activation = Activation.NONE) -> Tensor:
+        return rowwise.multiply(gate.contiguous(), value.contiguous(), activation)
 
     def attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
         qkv = qkv.contiguous()

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from engine_service.cache.pool import BLOCK_TOKENS
+from engine_service.kernels.attention import Attention
 from engine_service.kernels.cuda.overlap import EARLY_START, await_inputs
-from engine_service.kernels.interface import Attention
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows
 

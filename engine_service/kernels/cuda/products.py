@@ -8,7 +8,7 @@ from torch import Tensor
 from engine_service.kernels.cuda.overlap import EARLY_START, await_inputs
 from engine_service.kernels.cuda.packed import Arrays, Packed, load_tile, sum_groups, widen
 from engine_service.kernels.cuda.rowwise import activate
-from engine_service.kernels.interface import Linear, Norm
+from engine_service.kernels.operands import Linear, Norm
 
 
 @triton.jit

@@ -1,15 +1,17 @@
 """Norms and activations."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from engine_service.kernels.cuda.overlap import EARLY_START, await_inputs
-from engine_service.kernels.interface import Activation, Linear, Norm
+from engine_service.kernels.operands import Activation, Linear, Norm
 
 _RELU, _SILU = tl.constexpr(Activation.RELU.value), tl.constexpr(Activation.SILU.value)
 _GELU, _GELU_TANH = tl.constexpr(Activation.GELU.value), tl.constexpr(Activation.GELU_TANH.value)
-_TANH = tl.constexpr(Activation.TANH.value)
+_TANH, _SIGMOID = tl.constexpr(Activation.TANH.value), tl.constexpr(Activation.SIGMOID.value)
+_RELU_SQUARED = tl.constexpr(Activation.RELU_SQUARED.value)
 _FINISH_BLOCK = 1024
 
 
@@ -25,6 +27,10 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x = x * tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == _TANH:
         x = 2.0 * tl.sigmoid(2.0 * x) - 1.0
+    elif ACTIVATION == _SIGMOID:
+        x = tl.sigmoid(x)
+    elif ACTIVATION == _RELU_SQUARED:
+        x = tl.maximum(x, 0.0) * x
     return x
 
 
@@ -43,7 +49,8 @@ def normalize_kernel(
     await_inputs()
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    at = (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * WIDTH + columns
+    columns += tl.program_id(1) * WIDTH
     values = tl.load(x + at, inside, 0.0).to(tl.float32)
     if CENTERED:
         values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
@@ -78,11 +85,36 @@ def finish_kernel(
     tl.store(out + row * WIDTH + columns, values, inside)
 
 
+@triton.jit
+def multiply_kernel(
+    gate: tl.tensor,
+    value: tl.tensor,
+    out: tl.tensor,
+    GATES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    await_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    shares = activate(tl.load(gate + row * GATES + columns % GATES, inside).to(tl.float32), ACTIVATION)
+    tl.store(out + row * WIDTH + columns, shares * tl.load(value + row * WIDTH + columns, inside), inside)
+
+
+def multiply(gate: Tensor, value: Tensor, activation: Activation) -> Tensor:
+    (rows, width), out = value.shape, torch.empty_like(value)
+    grid = (rows, triton.cdiv(width, _FINISH_BLOCK))
+    multiply_kernel[grid](gate, value, out, gate.shape[1], width, _FINISH_BLOCK, activation.value, **EARLY_START)
+    return out
+
+
 def normalize(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
-    rows, width = x.shape
-    out, block = x.new_empty(rows, width), triton.next_power_of_2(width)
+    width = x.shape[1] // norm.groups
+    out, block = torch.empty_like(x), triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 8)
-    normalize_kernel[(rows,)](
+    normalize_kernel[(len(x), norm.groups)](
         x, out, residual, norm.weight, norm.bias, norm.eps, width, block, norm.centered, num_warps=warps, **EARLY_START
     )
     return out

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine_service.kernels.interface import Attention, Kernels, Linear
+from engine_service.kernels.attention import Attention
+from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
+from engine_service.kernels.operands import Linear
 from engine_service.kernels.paging import PagedRows
 from engine_service.models.activations import activation_named
 from engine_service.models.base import Model

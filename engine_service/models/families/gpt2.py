@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from engine_service.kernels.interface import Attention, Kernels
+from engine_service.kernels.attention import Attention
+from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows
 from engine_service.models.activations import activation_named

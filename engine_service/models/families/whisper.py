@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine_service.kernels.interface import Activation, Linear
+from engine_service.kernels.operands import Activation, Linear
 from engine_service.models.base import AudioInput, Model
 from engine_service.models.families import bart
 from engine_service.models.registry import family

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from engine_service.kernels.cpu.kernels import CpuKernels
-from engine_service.kernels.reference import ReferenceKernels
+from engine_service.kernels.reference.kernels import ReferenceKernels
 from tests.support.kernel_cases import ATTENTION_CASES, relative_error, run_attention
 
 LENGTHS = [70, 1, 17]

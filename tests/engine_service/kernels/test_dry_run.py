@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from engine_service.kernels.dry_run import DryRun
-from engine_service.kernels.interface import Activation, Linear
+from engine_service.kernels.operands import Activation, Linear
 
 
 def width_of(sizes, *, gated):

@@ -3,8 +3,8 @@ import torch
 
 from engine_service.kernels.cpu.kernels import CpuKernels
 from engine_service.kernels.cpu.panels import Layout
-from engine_service.kernels.interface import Activation
-from engine_service.kernels.reference import ReferenceKernels
+from engine_service.kernels.operands import Activation, Norm
+from engine_service.kernels.reference.kernels import ReferenceKernels
 from tests.support.kernel_cases import LINEAR_CASES, relative_error, run_linear, run_normalize
 
 TOLERANCES = {"exact": 2e-6, "half": 1e-2, "int8": 2e-2}
@@ -77,3 +77,19 @@ def test_embedding_reads_back_the_stored_rows(backend, stored):
     kernels, table = backend(), torch.randn(101, 45).to(stored)
     ids = torch.tensor([100, 0, 31, 32, 17], dtype=torch.int32)
     assert torch.equal(kernels.embed(kernels.pack_embedding(table), ids.to(kernels.device)).cpu(), table[ids].float())
+
+
+def test_the_rowwise_operators_agree_with_the_reference(backend):
+    def run(kernels):
+        generator = torch.Generator().manual_seed(0)
+        x, y = torch.randn(2, 11, 69, generator=generator).to(kernels.device)
+        return [
+            kernels.columns(x, 5, 42, 0.3),
+            kernels.add(x, y, -1.5),
+            kernels.multiply(x, y, Activation.RELU_SQUARED),
+            kernels.multiply(kernels.columns(x, 68, 69), y, Activation.SIGMOID),
+            kernels.normalize(x, Norm(y[0], 1e-5, groups=3), y),
+        ]
+
+    for actual, expected in zip(run(backend()), run(ReferenceKernels()), strict=True):
+        assert relative_error(actual.cpu(), expected) < TOLERANCES["exact"]

@@ -6,11 +6,11 @@ import torch
 from engine_service.kernels.cpu.build import supported_instruction_sets
 from engine_service.kernels.cpu.kernels import CpuKernels
 from engine_service.kernels.cpu.panels import Layout
-from engine_service.kernels.interface import Activation, Norm
 from engine_service.kernels.layout import KVLayout, LayerCache
+from engine_service.kernels.operands import Activation, Norm
 from engine_service.kernels.paging import RowBuffers
 from engine_service.kernels.quantized import Blocks, Quantized, dense
-from engine_service.kernels.reference import ReferenceKernels
+from engine_service.kernels.reference.kernels import ReferenceKernels
 from tests.support.kernel_cases import relative_error
 from tests.support.quantized_cases import FORMS, random_quantized
 

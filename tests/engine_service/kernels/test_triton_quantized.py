@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from engine_service.kernels import quantized
-from engine_service.kernels.interface import Activation, Norm
-from engine_service.kernels.reference import ReferenceKernels
+from engine_service.kernels.operands import Activation, Norm
+from engine_service.kernels.reference.kernels import ReferenceKernels
 from tests.support.kernel_cases import relative_error
 from tests.support.quantized_cases import FORMS, random_quantized
 

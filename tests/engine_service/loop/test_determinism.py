@@ -8,34 +8,9 @@ import pytest
 from tandem.errors import StartupError
 from tests.support.drawing import draw_prompt
 from tests.support.engines import start_engine
+from tests.support.family_checks import CASES, QUARTER, answers
 from tests.support.oracle import Oracle
 from tests.support.services import wait_until
-
-MODES = [
-    {},
-    {"do_sample": True, "seed": 1, "num_return_sequences": 2},
-    {"do_sample": True, "top_p": 0.9, "random_key": 7, "processed_logprobs": True},
-    {"do_sample": True, "top_k": 0, "typical_p": 0.9, "random_key": 8, "use_cache": False},
-    {"num_beams": 3, "num_return_sequences": 2},
-    {"num_beams": 3, "do_sample": True, "seed": 2},
-    {"num_beams": 2, "do_sample": True, "random_key": 9},
-    {"guidance_scale": 2.0, "negative_prompt_ids": [5] * 20},
-    {"prompt_lookup_num_tokens": 4, "do_sample": True, "random_key": 10},
-    {"use_assistant": True, "assistant_confidence_threshold": 0.0},
-    {"num_beams": 4, "custom_generate": ("diverse_beam_search", {"num_beam_groups": 2, "diversity_penalty": 1.0})},
-    {"prompt_logprobs": 2},
-]
-_RNG = random.Random(0)
-CASES = [
-    (draw_prompt(_RNG, 331, _RNG.randint(40, 70)), {"max_new_tokens": 40, "eos_token_id": [], "logprobs": 2, **mode})
-    for mode in MODES
-]
-# Run at once, the cases want over 1,600 tokens of cache in a model with no windows.
-QUARTER = 400
-
-
-def answers(results):
-    return [(result.outputs, result.prompt_logprobs) for result in results]
 
 
 @pytest.fixture(scope="module", params=["llama-wide", "flan-t5", "gemma2", "gemma3"])

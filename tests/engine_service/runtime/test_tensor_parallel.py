@@ -2,8 +2,8 @@ import psutil
 import pytest
 
 from tandem.errors import StartupError
-from tests.engine_service.test_parity import GROWING, check_all, draw_cases
 from tests.support.engines import start_engine
+from tests.support.family_checks import GROWING, check_all, draw_cases
 from tests.support.oracle import Oracle
 from tests.support.services import wait_until
 

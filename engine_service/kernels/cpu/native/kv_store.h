@@ -1,7 +1,7 @@
 // The first half of attention: norms and rotates the heads, and stores keys and values in their blocks.
 #pragma once
 
-#include "ops.h"
+#include "attention_op.h"
 #include "rowwise.h"
 
 constexpr int BLOCK_TOKENS = 16;

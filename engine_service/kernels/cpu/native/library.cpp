@@ -48,6 +48,7 @@ void tandem_run(const void* const* ops, int count, int rows) {
     switch (*static_cast<const Kind*>(ops[i])) {
       case LINEAR: linear(*static_cast<const LinearOp*>(ops[i]), next_linear(ops, i + 1, count), rows, *workers); break;
       case NORMALIZE: normalize(*static_cast<const NormalizeOp*>(ops[i]), rows, *workers); break;
+      case COMBINE: combine(*static_cast<const CombineOp*>(ops[i]), rows, *workers); break;
       case ATTENTION: attention(*static_cast<const AttentionOp*>(ops[i]), rows, *workers); break;
     }
   }

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-enum Kind : int64_t { LINEAR, NORMALIZE, ATTENTION };
-enum Activation : int64_t { NO_ACTIVATION, RELU, SILU, GELU, GELU_TANH, TANH };
+enum Kind : int64_t { LINEAR, NORMALIZE, ATTENTION, COMBINE, CONVOLVE, SCAN };
+enum Activation : int64_t { NO_ACTIVATION, RELU, SILU, GELU, GELU_TANH, TANH, SIGMOID, RELU_SQUARED };
 enum WeightLayout : int64_t { FLOAT32, FLOAT16, BFLOAT16, INT8, BFLOAT16_DOT, QUANTIZED };
 
 class Workers;
@@ -40,22 +40,18 @@ struct NormalizeOp {
   const float* input;
   float* output;
   const float* residual;
-  int64_t width;
+  int64_t width, groups;
   Norm norm;
 };
 
-struct AttentionOp {
+// scale * activation(some columns of the input), plus or times the residual.
+struct CombineOp {
   Kind kind;
   const float* input;
   float* output;
-  char* layer_start;  // Of block 0.
-  int64_t block_bytes, head_bytes, element_bytes;
-  int64_t heads, kv_heads, head_dim, padded_dim;
-  int64_t stores, causal, window;
-  double scale, soft_cap;
-  const float* distance_bias;
-  int64_t reach;
-  const float* rotation;
-  Norm query_norm, key_norm;
-  const int32_t *tables, *positions, *indexes, *table_starts, *lengths;
+  const float* residual;
+  int64_t width, input_width, first_input;
+  Activation activation;
+  int64_t multiplies;
+  double scale;
 };

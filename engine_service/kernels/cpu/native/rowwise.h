@@ -5,6 +5,8 @@
 #include "simd.h"
 #include "workers.h"
 
+constexpr int ROWS_A_TASK = 8;
+
 inline void normalize_row(const float* x, float* y, int width, const Norm& norm) {
   float mean = 0;
   if (norm.centered) {
@@ -26,11 +28,13 @@ inline void normalize_row(const float* x, float* y, int width, const Norm& norm)
 }
 
 inline void normalize(const NormalizeOp& op, int rows, Workers& workers) {
-  constexpr int ROWS_A_TASK = 8;
   workers.run(ceil_div(rows, ROWS_A_TASK), [&](int task) {
     for (int64_t row = task * ROWS_A_TASK; row < std::min(rows, (task + 1) * ROWS_A_TASK); row++) {
       float* y = op.output + row * op.width;
-      normalize_row(op.input + row * op.width, y, op.width, op.norm);
+      for (int64_t run = op.width / op.groups, at = 0; at < op.width; at += run) {
+        Norm norm{op.norm.weight + at, op.norm.bias ? op.norm.bias + at : nullptr, op.norm.eps, op.norm.centered};
+        normalize_row(op.input + row * op.width + at, y + at, run, norm);
+      }
       for (int i = 0; op.residual && i < op.width; i += LANES) {
         int count = op.width - i;
         store_first(y + i, load_first(y + i, count) + load_first(op.residual + row * op.width + i, count), count);
@@ -64,6 +68,25 @@ INLINE Floats activate(Floats x, Activation activation) {
     case GELU: return x * normal_cdf(x);
     case GELU_TANH: return x / (1.0f + exp(-1.59576912f * fma(0.044715f * x * x, x, x)));
     case TANH: return tanh(x);
+    case SIGMOID: return 1.0f / (1.0f + exp(-x));
+    case RELU_SQUARED: return x < 0.0f ? Floats{} : x * x;
     default: return x;
   }
+}
+
+inline void combine(const CombineOp& op, int rows, Workers& workers) {
+  workers.run(ceil_div(rows, ROWS_A_TASK), [&](int task) {
+    for (int64_t row = task * ROWS_A_TASK; row < std::min(rows, (task + 1) * ROWS_A_TASK); row++) {
+      const float* x = op.input + row * op.input_width + op.first_input;
+      for (int i = 0; i < op.width; i += LANES) {
+        int count = op.width - i;
+        Floats y = activate(op.input_width == 1 ? splat(*x) : load_first(x + i, count), op.activation) * float(op.scale);
+        if (op.residual) {
+          Floats other = load_first(op.residual + row * op.width + i, count);
+          y = op.multiplies ? y * other : y + other;
+        }
+        store_first(op.output + row * op.width + i, y, count);
+      }
+    }
+  });
 }

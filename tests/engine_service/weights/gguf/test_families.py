@@ -8,9 +8,9 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tandem.errors import StartupError
-from tests.engine_service.test_parity import check_all, draw_cases
 from tests.support.drawing import draw_prompt
 from tests.support.engines import start_engine
+from tests.support.family_checks import check_all, draw_cases
 from tests.support.tiny_gguf import HEAD, MIXED, NEURONS, GgufOracle, contents
 
 QKV = ("attn_q", "attn_k", "attn_v")

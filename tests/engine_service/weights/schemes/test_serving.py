@@ -6,17 +6,16 @@ import random
 import pytest
 import torch
 
-from engine_service.kernels.reference import ReferenceKernels
+from engine_service.kernels.reference.kernels import ReferenceKernels
 from engine_service.models import generic
 from engine_service.weights.formats import open_weights
 from engine_service.weights.reader import Weights
 from tandem.checkpoint import find_checkpoint
 from tandem_client import Client
-from tests.engine_service.loop.test_determinism import CASES, answers
-from tests.engine_service.test_parity import check_all, draw_cases
 from tests.support import services
 from tests.support.drawing import MODES, draw_prompt
 from tests.support.engines import start_engine
+from tests.support.family_checks import CASES, answers, check_all, draw_cases
 from tests.support.oracle import Oracle
 from tests.support.schemes import awq, calibrate, compressed, fp8, gptq, save_quantized, tiny_model
 from tests.support.tiny import VOCAB_SIZE, byte_level_tokenizer

@@ -1,0 +1,1 @@
+"""The operators in plain torch. The other backends are tested against these."""

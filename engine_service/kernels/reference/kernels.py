@@ -1,0 +1,44 @@
+"""The reference backend."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine_service.kernels.attention import Attention
+from engine_service.kernels.interface import Kernels
+from engine_service.kernels.layout import LayerCache
+from engine_service.kernels.operands import Activation, Linear, Norm
+from engine_service.kernels.paging import PagedRows
+from engine_service.kernels.reference import attention as paged
+from engine_service.kernels.reference.rowwise import ACTIVATIONS, normalize
+
+
+class ReferenceKernels(Kernels):
+    name = "reference"
+
+    def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+        self.device, self.dtype = torch.device(device), dtype
+
+    def product(self, x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None) -> Tensor:
+        y = F.linear(x if norm is None else self.normalize(x, norm), layer.weight, layer.bias)
+        activation = ACTIVATIONS[layer.activation]
+        y = activation(y[:, : layer.out_features]) * y[:, layer.out_features :] if layer.gated else activation(y)
+        return y if residual is None else residual + y
+
+    def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        return normalize(x, norm) if residual is None else residual + normalize(x, norm)
+
+    def columns(self, x: Tensor, start: int, end: int, scale: float = 1.0) -> Tensor:
+        return scale * x[:, start:end]
+
+    def add(self, x: Tensor, residual: Tensor, scale: float = 1.0) -> Tensor:
+        return residual + scale * x
+
+    def multiply(self, gate: Tensor, value: Tensor, activation: Activation = Activation.NONE) -> Tensor:
+        return ACTIVATIONS[activation](gate) * value
+
+    def attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
+        return paged.attend(qkv, attention, rows)
+
+    def store_kv(self, kv: Tensor, cache: LayerCache, rows: PagedRows) -> None:
+        paged.store_kv(kv, cache, rows)
