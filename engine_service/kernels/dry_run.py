@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from engine_service.kernels.attention import Attention
+from engine_service.kernels.experts import Experts, Router
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Activation, Linear, Norm, check_width
@@ -28,6 +29,14 @@ class DryRun(Kernels):
         for part in layer.parts:
             check_width(self.product(x, part, norm, None), (layer if layer.gated else part).out_features)
         return x.new_empty(len(x), layer.out_features)
+
+    def choose(self, logits: Tensor, router: Router) -> Tensor:
+        return logits.new_empty(len(logits), 2 * router.routing.chosen)
+
+    def mix(self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None) -> Tensor:
+        for rows in (x, residual):
+            check_width(rows, experts.width)
+        return x
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         for other in (x, residual, norm.bias):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from engine_service.kernels.attention import Attention
+from engine_service.kernels.experts import Experts, Neurons, Router, StoredExpert
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Activation, Linear, Norm
 from engine_service.kernels.paging import PagedRows, RowBuffers
@@ -73,6 +74,17 @@ class Kernels(ABC):
         """A table that `embed` reads, and that `linear` can use as a tied output projection."""
         return self.pack(weight)
 
+    def pack_experts(self, stored: Sequence[StoredExpert], neurons: Neurons) -> Experts:
+        """Here each expert is two projections of its own, so that no two need be stored alike."""
+        projections = [
+            (
+                self.pack_stacked(each.inward, each.inward_bias, Activation.NONE, gated=False),
+                self.pack(each.outward, each.outward_bias),
+            )
+            for each in stored
+        ]
+        return Experts(len(stored), len(stored[0].outward), neurons, projections)
+
     def embed(self, table: Linear, ids: Tensor) -> Tensor:
         return table.weight.index_select(0, ids)
 
@@ -95,6 +107,23 @@ class Kernels(ABC):
     def logits(self, x: Tensor, head: Linear, norm: Norm | None = None) -> Tensor:
         """As `linear`, but always float32."""
         return self.linear(x, head, norm).float()
+
+    def route(self, x: Tensor, router: Router, norm: Norm | None = None) -> Tensor:
+        """float32 [rows, 2 * chosen]: the numbers of each row's experts, best first, and then their shares."""
+        return self.choose(self.logits(x, router.projection, norm), router)
+
+    @abstractmethod
+    def choose(self, logits: Tensor, router: Router) -> Tensor:
+        """The part of `route` that follows its projection."""
+
+    def experts(self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
+        """residual + the sum of share * expert(x) over each row's route."""
+        result = self.mix(x, routes, experts, None if experts.rank else residual)
+        return result if experts.rank is None else self.sum_ranks(result)
+
+    @abstractmethod
+    def mix(self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None) -> Tensor:
+        """This rank's part of `experts`."""
 
     @abstractmethod
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:

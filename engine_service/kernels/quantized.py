@@ -81,9 +81,12 @@ class Quantized:
         return self.shape[1] + -self.shape[1] % self.form.block if self.order is None else len(self.order)
 
     def __getitem__(self, rows: slice) -> "Quantized":
-        start, stop, _ = rows.indices(len(self))
-        shape = stop - start, self.shape[1]
-        return dataclasses.replace(self, shape=shape, read=lambda first, end: self.read(start + first, start + end))
+        own = range(len(self))[rows]
+
+        def read(first: int, end: int) -> Blocks:
+            return self.read(own[first], own[end - 1] + 1).map(lambda each: each[:: own.step])
+
+        return dataclasses.replace(self, shape=(len(own), self.shape[1]), read=read)
 
     def with_inputs(self, inputs: slice) -> "Quantized":
         """Keeps each block that has one of these inputs. Its other columns become padding."""

@@ -1,6 +1,8 @@
 """The CPU backend."""
 
 import ctypes
+import dataclasses
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,8 +11,10 @@ from engine_service.kernels.attention import Attention
 from engine_service.kernels.cpu import ops, panels, quantized_panels
 from engine_service.kernels.cpu.attention import attention_op
 from engine_service.kernels.cpu.build import load_library, reads_faster_from_many_places
+from engine_service.kernels.cpu.experts import choose_op, experts_op, native_experts
 from engine_service.kernels.cpu.program import Call, Program
 from engine_service.kernels.cpu.quantized_panels import QuantizedLayout
+from engine_service.kernels.experts import Experts, Neurons, Router, StoredExpert
 from engine_service.kernels.host_memory import HugePageArena
 from engine_service.kernels.interface import Kernels, Layers, Step
 from engine_service.kernels.layout import LayerCache
@@ -51,6 +55,10 @@ class CpuKernels(Kernels):
         packed, layout = self._panels(weight, None, gated=False)
         return Linear(packed, None, weight.shape[1], len(weight), Activation.NONE, False, layout)
 
+    def pack_experts(self, stored: Sequence[StoredExpert], neurons: Neurons) -> Experts:
+        experts = super().pack_experts(stored, neurons)
+        return dataclasses.replace(experts, weights=native_experts(experts.weights))
+
     def embed(self, table: Linear, ids: Tensor) -> Tensor:
         if isinstance(table.layout, QuantizedLayout):
             return quantized_panels.read_rows(table.weight, table.layout, ids, table.in_features)
@@ -63,6 +71,13 @@ class CpuKernels(Kernels):
     def join_parts(self, x: Tensor, layer: Linear, norm: Norm | None) -> Tensor:
         check_width(x, layer.in_features)
         return self._call(ops.part_ops(layer, norm), x, layer.out_features)
+
+    def choose(self, logits: Tensor, router: Router) -> Tensor:
+        return self._call([choose_op(router)], logits, 2 * router.routing.chosen)
+
+    def mix(self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None) -> Tensor:
+        check_width(x, experts.width)
+        return self._call([experts_op(experts, routes.shape[1] // 2)], x, experts.width, residual, routes=routes)
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         check_width(x, len(norm.weight))
@@ -115,10 +130,12 @@ class CpuKernels(Kernels):
         order = None if weight.order is None else weight.order.int().contiguous()
         return packed, QuantizedLayout(library, weight.columns, order)
 
-    def _call(self, operators: list[ctypes.Structure], x: Tensor, width: int, residual: Tensor | None = None) -> Tensor:
+    def _call(
+        self, operators: list[ctypes.Structure], x: Tensor, width: int, residual: Tensor | None = None, **others: Tensor
+    ) -> Tensor:
         check_width(residual, width)
         output = x.new_empty(x.shape[0], width)
-        activations = {"input": x.contiguous(), "output": output}
+        activations = {"input": x.contiguous(), "output": output} | {name: others[name].contiguous() for name in others}
         if residual is not None:
             activations["residual"] = residual.contiguous()
         if any(value.dtype != torch.float32 or value.ndim != 2 for value in activations.values()):

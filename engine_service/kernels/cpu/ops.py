@@ -1,6 +1,6 @@
 """The arguments of the native operators: the structures of native/ops.h, field for field."""
 
-from ctypes import Structure, c_double, c_int64, c_void_p, cast
+from ctypes import Structure, c_double, c_int64, c_void_p
 
 from torch import Tensor
 
@@ -12,10 +12,10 @@ from engine_service.kernels.operands import Activation, Linear, Norm
 _QUANTIZED = len(Layout)
 
 
-class _LinearOp(Structure):
+class LinearOp(Structure):
     _fields_ = fields(
         (c_int64, "kind"),
-        (c_void_p, "input output residual weight bias order kernel"),
+        (c_void_p, "input output residual weight bias order routines"),
         (c_int64, "inputs outputs panels chunks stripe_bytes panel_bytes chunk_bytes layout activation gated"),
         (c_int64, "output_width first_output scales_output"),
         (NormFields, "norm"),
@@ -42,7 +42,7 @@ class _CombineOp(Structure):
 
 def linear_op(layer: Linear, norm: Norm | None) -> Structure:
     weight, layout = layer.weight, layer.layout
-    op = _LinearOp(
+    op = LinearOp(
         kind=Kind.LINEAR,
         weight=weight.data_ptr(),
         bias=address(layer.bias),
@@ -54,7 +54,7 @@ def linear_op(layer: Linear, norm: Norm | None) -> Structure:
         norm=norm_fields(norm),
     )
     if isinstance(layout, QuantizedLayout):
-        op.layout, op.kernel = _QUANTIZED, cast(layout.library.tandem_linear, c_void_p)
+        op.layout, op.routines = _QUANTIZED, layout.library.tandem_routines()
         op.panels, op.chunks, op.panel_bytes = len(weight), layout.columns // CHUNK, weight.stride(0)
         op.order = address(layout.order)
     else:

@@ -43,9 +43,11 @@ def form_library(instruction_set: str, form: Form, integer: bool) -> ctypes.CDLL
     """A library for each form keeps its loops free of choices, and compiles only what a model uses."""
     defines = form_defines(form, integer)
     try:
-        return compiled_library("form_library.cpp", instruction_set, defines, f"kernels for {form.bits}-bit weights")
+        library = compiled_library("form_library.cpp", instruction_set, defines, f"kernels for {form.bits}-bit weights")
     except BuildError as error:
         raise StartupError(f"Quantized weights need kernels of their own, but {error}") from error
+    library.tandem_routines.restype = ctypes.c_void_p
+    return library
 
 
 def pack_panels(

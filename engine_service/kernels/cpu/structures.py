@@ -16,6 +16,8 @@ class Kind(IntEnum):
     COMBINE = 3
     CONVOLVE = 4
     SCAN = 5
+    CHOOSE = 6
+    EXPERTS = 7
 
 
 def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:

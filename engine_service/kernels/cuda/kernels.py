@@ -1,13 +1,17 @@
 """The CUDA backend: cuBLAS and Triton."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from engine_service.kernels.attention import Attention
 from engine_service.kernels.cuda import attention as paged
+from engine_service.kernels.cuda import experts as grouped
 from engine_service.kernels.cuda import kv_store, packed, products, rowwise
 from engine_service.kernels.cuda.graphs import GraphedStep
+from engine_service.kernels.experts import Experts, Neurons, Router, StoredExpert
 from engine_service.kernels.interface import Kernels, Layers, Step
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Activation, Linear, Norm
@@ -37,6 +41,10 @@ class CudaKernels(Kernels):
     def pack_embedding(self, weight: Matrix) -> Linear:
         return self._pack_as_it_is(weight, None, Activation.NONE, gated=False)
 
+    def pack_experts(self, stored: Sequence[StoredExpert], neurons: Neurons) -> Experts:
+        stacks = grouped.pack(stored, self.device, self.dtype, self._int8)
+        return Experts(len(stored), len(stored[0].outward), neurons, stacks)
+
     def embed(self, table: Linear, ids: Tensor) -> Tensor:
         if table.layout is None:
             return super().embed(table, ids)
@@ -64,6 +72,12 @@ class CudaKernels(Kernels):
             logits = torch.mm(x, head.weight.T, out_dtype=torch.float32)
             logits = logits if head.bias is None else logits.add_(head.bias)
         return rowwise.finish(logits, head, None)
+
+    def choose(self, logits: Tensor, router: Router) -> Tensor:
+        return grouped.choose(logits, router)
+
+    def mix(self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None) -> Tensor:
+        return grouped.mix(x.contiguous(), routes, experts, residual)
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return rowwise.normalize(x.contiguous(), norm, residual)

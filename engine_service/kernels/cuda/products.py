@@ -6,13 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from engine_service.kernels.cuda.overlap import EARLY_START, await_inputs
-from engine_service.kernels.cuda.packed import Arrays, Packed, load_tile, sum_groups, widen
+from engine_service.kernels.cuda.packed import Arrays, Coding, Packed, load_tile, sum_groups, widen
 from engine_service.kernels.cuda.rowwise import activate
 from engine_service.kernels.operands import Linear, Norm
 
 
 @triton.jit
-def _load_weights(
+def load_weights(
     weight: tl.tensor,
     outputs: tl.tensor,
     first: tl.tensor,
@@ -30,7 +30,7 @@ def _load_weights(
 
 
 @triton.jit
-def _multiply(weights: tl.tensor, x: tl.tensor, CODING: tl.constexpr) -> tl.tensor:
+def multiply_row(weights: tl.tensor, x: tl.tensor, CODING: tl.constexpr) -> tl.tensor:
     """Terms that add up to each output."""
     return weights.to(tl.float32) * x[None, :] if CODING is None else sum_groups(weights, x, CODING)
 
@@ -56,9 +56,9 @@ def row_product_kernel(
     columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     outputs = tl.minimum(columns, OUTPUTS - 1)
     # The first weights are on their way while the kernel before this one ends.
-    weights = _load_weights(weight, outputs, 0, CODING, COLUMNS, BLOCK_K)
+    weights = load_weights(weight, outputs, 0, CODING, COLUMNS, BLOCK_K)
     if GATED:
-        gated_weights = _load_weights(weight, outputs + OUTPUTS, 0, CODING, COLUMNS, BLOCK_K)
+        gated_weights = load_weights(weight, outputs + OUTPUTS, 0, CODING, COLUMNS, BLOCK_K)
     await_inputs()
     TERMS: tl.constexpr = BLOCK_K if CODING is None else BLOCK_K // CODING.group
     sums = tl.zeros((BLOCK_N, TERMS), tl.float32)
@@ -71,12 +71,12 @@ def row_product_kernel(
             squares += values * values
             values *= tl.load(norm_weight + inputs, inputs < INPUTS, 0.0)
         if first > 0:
-            weights = _load_weights(weight, outputs, first, CODING, COLUMNS, BLOCK_K)
+            weights = load_weights(weight, outputs, first, CODING, COLUMNS, BLOCK_K)
             if GATED:
-                gated_weights = _load_weights(weight, outputs + OUTPUTS, first, CODING, COLUMNS, BLOCK_K)
-        sums += _multiply(weights, values, CODING)
+                gated_weights = load_weights(weight, outputs + OUTPUTS, first, CODING, COLUMNS, BLOCK_K)
+        sums += multiply_row(weights, values, CODING)
         if GATED:
-            gated_sums += _multiply(gated_weights, values, CODING)
+            gated_sums += multiply_row(gated_weights, values, CODING)
     # RMSNorm's divisor is the same for every input, so it can wait until the sums are done.
     scale = tl.rsqrt(tl.sum(squares) / INPUTS + eps) if norm_weight is not None else 1.0
     result = tl.sum(sums, 1) * scale
@@ -127,14 +127,14 @@ def packed_product_kernel(
     )
 
 
-def row_blocks(layer: Linear, inputs: int) -> tuple[int, int, int]:
+def row_blocks(coding: Coding | None, inputs: int, gated: bool) -> tuple[int, int, int]:
     """Outputs and inputs that a program handles at once, and its warps."""
-    if layer.layout is None:
-        return 1 if layer.gated else 2, min(2048, max(32, triton.next_power_of_2(inputs))), 4
+    if coding is None:
+        return 1 if gated else 2, min(2048, max(32, triton.next_power_of_2(inputs))), 4
     # A thread has its columns of all the outputs, so that it widens and normalizes each input once for them all.
-    a_warp = 32 * (16 if layer.layout.coding.low_bits == 8 else 32)
+    a_warp = 32 * (16 if coding.low_bits == 8 else 32)
     warps = min(4, triton.next_power_of_2(triton.cdiv(inputs, a_warp)))
-    return 4 if layer.gated else 8, warps * a_warp, warps
+    return 4 if gated else 8, warps * a_warp, warps
 
 
 def row_product(x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -143,7 +143,7 @@ def row_product(x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | 
     weight, coding, columns = layer.weight, None, inputs
     if layer.layout is not None:
         weight, coding, columns = layer.layout.arrays, layer.layout.coding, layer.layout.columns
-    block_n, block_k, warps = row_blocks(layer, inputs)
+    block_n, block_k, warps = row_blocks(coding, inputs, layer.gated)
     row_product_kernel[(triton.cdiv(layer.out_features, block_n),)](
         *(x, out, weight, layer.bias, residual),
         *((None, 0.0) if norm is None else (norm.weight, norm.eps)),

@@ -5,11 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine_service.kernels.attention import Attention
+from engine_service.kernels.experts import Experts, Router
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Activation, Linear, Norm
 from engine_service.kernels.paging import PagedRows
 from engine_service.kernels.reference import attention as paged
+from engine_service.kernels.reference.experts import choose, fire
 from engine_service.kernels.reference.rowwise import ACTIVATIONS, normalize
 
 
@@ -24,6 +26,18 @@ class ReferenceKernels(Kernels):
         activation = ACTIVATIONS[layer.activation]
         y = activation(y[:, : layer.out_features]) * y[:, layer.out_features :] if layer.gated else activation(y)
         return y if residual is None else residual + y
+
+    def choose(self, logits: Tensor, router: Router) -> Tensor:
+        return choose(logits, router)
+
+    def mix(self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None) -> Tensor:
+        numbers, shares = routes.chunk(2, dim=1)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for number, (inward, outward) in enumerate(experts.weights):
+            rows, places = torch.where(numbers == number)
+            result = self.linear(fire(self.linear(x[rows], inward), experts.neurons), outward)
+            total[rows] += shares[rows, places, None] * result
+        return (total if residual is None else residual + total).to(x.dtype)
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return normalize(x, norm) if residual is None else residual + normalize(x, norm)

@@ -1,6 +1,5 @@
 // The entry points for one form of quantized weights, in one arithmetic. Each is compiled when a model first needs it.
 #include "block_products.h"
-#include "linear.h"
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -31,9 +30,7 @@ void tandem_read_rows(const char* packed, int blocks, const int64_t* ids, int co
   }
 }
 
-// The main library calls this, for an operator that has it as its `kernel`.
-void tandem_linear(const LinearOp& op, const LinearOp* next, int rows, Workers& workers) {
-  linear_with<BlockProduct<FORM_ARITHMETIC>>(op, next, rows, workers);
-}
+// The main library calls these, for an operator that has them as its `routines`.
+const Routines* tandem_routines() { return routines_of<BlockProduct<FORM_ARITHMETIC>>(); }
 }
 #pragma GCC visibility pop

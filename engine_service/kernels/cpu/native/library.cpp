@@ -1,5 +1,6 @@
 // The entry points. A program is a list of operators, run in one call that never touches Python.
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 
 namespace {
@@ -7,20 +8,6 @@ namespace {
 std::mutex turn;
 // Never destroyed at exit, when a daemon thread may still be in a program.
 Workers* workers = nullptr;
-
-void linear(const LinearOp& op, const LinearOp* next, int rows, Workers& workers) {
-  switch (op.layout) {
-    case FLOAT32: return linear_with<Striped<FloatProduct<Float32Weights>>>(op, next, rows, workers);
-    case FLOAT16: return linear_with<Striped<FloatProduct<Float16Weights>>>(op, next, rows, workers);
-    case BFLOAT16: return linear_with<Striped<FloatProduct<Bfloat16Weights>>>(op, next, rows, workers);
-    case INT8: return linear_with<Striped<Int8Product>>(op, next, rows, workers);
-#if defined(__AVX512BF16__)
-    case BFLOAT16_DOT: return linear_with<Striped<Bfloat16Product>>(op, next, rows, workers);
-#endif
-    case QUANTIZED: return op.kernel(op, next, rows, workers);
-    default: std::abort();
-  }
-}
 
 const LinearOp* next_linear(const void* const* ops, int first, int count) {
   for (int i = first; i < count; i++) {
@@ -47,6 +34,8 @@ void tandem_run(const void* const* ops, int count, int rows) {
   for (int i = 0; i < count && rows > 0; i++) {
     switch (*static_cast<const Kind*>(ops[i])) {
       case LINEAR: linear(*static_cast<const LinearOp*>(ops[i]), next_linear(ops, i + 1, count), rows, *workers); break;
+      case CHOOSE: choose(*static_cast<const ChooseOp*>(ops[i]), rows, *workers); break;
+      case EXPERTS: experts(*static_cast<const ExpertsOp*>(ops[i]), next_linear(ops, i + 1, count), rows, *workers); break;
       case NORMALIZE: normalize(*static_cast<const NormalizeOp*>(ops[i]), rows, *workers); break;
       case COMBINE: combine(*static_cast<const CombineOp*>(ops[i]), rows, *workers); break;
       case ATTENTION: attention(*static_cast<const AttentionOp*>(ops[i]), rows, *workers); break;

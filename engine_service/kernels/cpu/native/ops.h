@@ -3,11 +3,11 @@
 
 #include <cstdint>
 
-enum Kind : int64_t { LINEAR, NORMALIZE, ATTENTION, COMBINE, CONVOLVE, SCAN };
+enum Kind : int64_t { LINEAR, NORMALIZE, ATTENTION, COMBINE, CONVOLVE, SCAN, CHOOSE, EXPERTS };
 enum Activation : int64_t { NO_ACTIVATION, RELU, SILU, GELU, GELU_TANH, TANH, SIGMOID, RELU_SQUARED };
 enum WeightLayout : int64_t { FLOAT32, FLOAT16, BFLOAT16, INT8, BFLOAT16_DOT, QUANTIZED };
 
-class Workers;
+struct Routines;
 
 struct Norm {
   const float* weight;  // Null: no norm.
@@ -24,7 +24,7 @@ struct LinearOp {
   const char* weight;
   const float* bias;
   const int32_t* order;  // The input of each of the weight's columns, or -1. Null: they are in order.
-  void (*kernel)(const LinearOp& op, const LinearOp* next, int rows, Workers& workers);  // For QUANTIZED.
+  const Routines* routines;  // For QUANTIZED.
   int64_t inputs, outputs, panels, chunks;
   int64_t stripe_bytes, panel_bytes, chunk_bytes;  // The strides of the weight's pieces.
   WeightLayout layout;

@@ -27,6 +27,32 @@ struct PanelPass {
   int panel, tile, tiles;
 };
 
+// A product type, as `linear` calls it. In a tile, the packed rows take turns with their chunks.
+struct Routines {
+  int64_t most_rows, chunk_bytes;
+  void (*pack)(const float* x, int chunks, char* tile, int row, int rows);
+  void (*multiply)(const LinearOp& op, const char* tile, int rows, PanelPass pass, Floats (*sums)[2]);
+};
+
+constexpr int MOST_TILE_ROWS = 12;
+
+template <class Product>
+const Routines* routines_of() {
+  using Chunk = typename Product::Chunk;
+  static_assert(Product::ROWS <= MOST_TILE_ROWS);
+  static constexpr Routines routines{
+      Product::ROWS, sizeof(Chunk),
+      [](const float* x, int chunks, char* tile, int row, int rows) {
+        for (int i = 0; i < chunks; i++) Product::pack(x + i * CHUNK, reinterpret_cast<Chunk*>(tile)[i * rows + row]);
+      },
+      [](const LinearOp& op, const char* tile, int rows, PanelPass pass, Floats (*sums)[2]) {
+        with_constant<Product::ROWS>(rows, [&](auto R) {
+          Product::template multiply<R>(op, reinterpret_cast<const Chunk*>(tile), pass, sums);
+        });
+      }};
+  return &routines;
+}
+
 // Where a chunk's weights are.
 struct Cursor {
   const char* piece;  // In the first stripe.
