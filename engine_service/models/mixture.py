@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine_service.kernels.experts import Experts, Neurons, Router, Routing, StoredExpert
 from engine_service.kernels.interface import Kernels
+from engine_service.kernels.operands import Norm
 from engine_service.kernels.quantized import Matrix, Quantized
 from engine_service.weights.reader import Weights
 
@@ -51,7 +52,7 @@ class Mixture:
             neurons=Neurons(activation_named(config.hidden_act)),
         )
         ...
-        x = self.mixture.forward(ops, ops.normalize(x, self.mlp_norm), residual=x)
+        x = self.mixture.forward(ops, x, norm=self.mlp_norm, residual=x)
 
     A shared expert's result can be the residual. Where the router has an input of its own, a family calls
     `ops.route(y, mixture.router, norm)` and `ops.experts(x, routes, mixture.experts)` itself.
@@ -71,7 +72,8 @@ class Mixture:
         self.router = _load_router(weights, names.router, count, routing)
         self.experts = _load_experts(weights, names, count, size, neurons)
 
-    def forward(self, ops: Kernels, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(self, ops: Kernels, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        x = x if norm is None else ops.normalize(x, norm)
         return ops.experts(x, ops.route(x, self.router), self.experts, residual)
 
 

@@ -18,12 +18,12 @@ def _logprobs(result):
     return torch.tensor([entry.logprob for entry in result.prompt_logprobs])
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "mistral", "gpt2", "t5", "bart", "gemma2", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "mistral", "gpt2", "t5", "bart", "gemma2", "mixtral", "qwen2-moe"])
 def test_float32_gives_the_tokens_of_generate(tiny, name):
     oracle = Oracle(tiny(name))
     cases = [case for case in draw_cases(oracle, name, 24, ["greedy", "beam", "lookup"]) if "seed" not in case[1]]
     with start_engine(tiny(name), device="cuda", precision="exact", cache_tokens=640, step_tokens=48) as engine:
-        assert engine.info().runtime["step"] == ("eager" if name == "mixtral" else "cuda graphs")
+        assert engine.info().runtime["step"] == ("eager" if name == "qwen2-moe" else "cuda graphs")
         for (prompt, options), result in zip(cases, engine.all(cases), strict=True):
             oracle.check(result, prompt, **options)
         engine.assert_no_leak()

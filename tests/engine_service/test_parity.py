@@ -43,8 +43,8 @@ def test_family(tiny, name):
 
 
 def test_a_generic_family_is_compiled(tiny):
-    oracle = Oracle(tiny("mixtral"))
-    with start_engine(tiny("mixtral")) as engine:
+    oracle = Oracle(tiny("qwen2-moe"))
+    with start_engine(tiny("qwen2-moe")) as engine:
         assert engine.info().runtime["step"] == "torch.compile"
         assert not engine.info().deterministic
         check_all(engine, oracle, draw_cases(oracle, 0, 8, ["greedy", "sample", "beam", "lookup"]))

@@ -71,7 +71,7 @@ CAUSAL = {
 }
 
 
-_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 41}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 41}
 # Families with no file of their own.
 GENERIC = {
     "gpt-neox": ("gpt_neox", DECODER, torch.float16),
@@ -81,8 +81,8 @@ GENERIC = {
     "phi3": ("phi3", DECODER | {"sliding_window": 13}, torch.bfloat16),
     "olmo2": ("olmo2", DECODER, torch.bfloat16),
     "granite": ("granite", DECODER | {"embedding_multiplier": 3.0, "logits_scaling": 0.5}, torch.bfloat16),
-    "mixtral": ("mixtral", DECODER | _EXPERTS | {"num_local_experts": 4}, torch.bfloat16),
-    "qwen3-moe": ("qwen3_moe", DECODER | _EXPERTS | {"num_experts": 4, "head_dim": 12}, torch.float32),
+    "granitemoe": ("granitemoe", DECODER | {"num_experts_per_tok": 2, "num_local_experts": 4}, torch.bfloat16),
+    "qwen2-moe": ("qwen2_moe", DECODER | _EXPERTS | {"shared_expert_intermediate_size": 29}, torch.float32),
 }
 _T5 = _SPECIAL | {"d_model": 52, "d_kv": 10, "d_ff": 75, "num_layers": 3, "num_decoder_layers": 2, "num_heads": 3}
 _T5 |= {"decoder_start_token_id": PAD, "relative_attention_max_distance": 40, "n_positions": CONTEXT}
