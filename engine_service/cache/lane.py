@@ -16,6 +16,8 @@ class Lane:
     windows: tuple[int, ...] = (0,)
     # Tokens kept behind each window, so that a sequence can go back that far and compute nothing again.
     slack: int = 0
+    # The most rows of a bidirectional span, by which a step may pass `step_rows`.
+    longest_span: int = 0
     # An encoder runs a sequence whole, as each of its rows attends to all the others.
     indivisible: bool = False
     # For a decoder: the lanes that fill its cross-attention tables, from a prompt and from an encoder's result.
@@ -29,5 +31,5 @@ class Lane:
 
     def most_blocks(self) -> int:
         """The most that a sequence ever holds. A table with a window may reach one step behind it, and one ahead."""
-        whole, beyond = blocks_for(self.context_length), self.slack + 2 * self.step_rows
+        whole, beyond = blocks_for(self.context_length), self.slack + 2 * self.step_rows + self.longest_span
         return sum(min(whole, blocks_for(window + beyond) + 2) if window else whole for window in self.windows)

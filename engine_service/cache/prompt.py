@@ -33,6 +33,8 @@ class Span:
     length: int
     data: NDArray[Any]
     is_media: bool = False
+    # Its rows see each other both ways, in the layers that allow it. A step may start within it, but not end there.
+    is_bidirectional: bool = False
     # What each model has made of the data, by its lane.
     embedded: dict[object, Any] = field(default_factory=dict)
 
@@ -48,7 +50,7 @@ class Span:
         """Names what lies in rows `start` to `end` of the prompt."""
         first, last = max(start, self.offset) - self.offset, min(end, self.end) - self.offset
         rows = self.media_digest if self.is_media else self.data[first:last].tobytes()
-        return digest(_ints(self.offset, first, last, self.is_media), rows)
+        return digest(_ints(self.offset, first, last, self.is_media, self.is_bidirectional), rows)
 
 
 @dataclass(eq=False)
@@ -69,11 +71,26 @@ class Prompt:
     is_shared: bool = False
     # How many tokens the cache supplied when this was first run.
     cached_tokens: int | None = None
+    # Each token's position in height and in width. They count only beside `positions`, which are then in time.
+    spatial_positions: tuple[list[int], list[int]] | None = None
 
     @property
     def position_shift(self) -> int:
-        """A generated token's position, less its index."""
-        return self.positions[-1] + 1 - len(self.tokens) if self.positions else 0
+        """A generated token's position, less its index, on the axis where that is most."""
+        length = len(self.tokens)
+        return max(axis[0] for axis in self.positions_of(length, length + 1)) - length if self.positions else 0
+
+    def positions_of(self, start: int, end: int) -> list[list[int]]:
+        """Of these rows, in time, height and width. Past the prompt, each axis counts on from its last."""
+        if not self.positions:
+            return [list(range(start, end))] * 3
+        axes = self.positions, *(self.spatial_positions or (self.positions, self.positions))
+        beyond = range(max(start - len(self.positions), 0), end - len(self.positions))
+        return [axis[start:end] + [axis[-1] + 1 + step for step in beyond] for axis in axes]
+
+    def span_cut_at(self, row: int) -> Span | None:
+        """The bidirectional span that has rows both before this one and from it on."""
+        return next((span for span in self.spans if span.is_bidirectional and span.offset < row < span.end), None)
 
     @cached_property
     def root_key(self) -> bytes:
@@ -86,12 +103,20 @@ class Prompt:
 
     def block_key(self, parent: bytes, tokens: list[int], start: int) -> bytes:
         """The key of the block that begins at row `start` of a sequence that begins with this prompt."""
-        return digest(parent, self._content(tokens, start, start + BLOCK_TOKENS))
+        end = start + BLOCK_TOKENS
+        if self.spans and (span := self.span_cut_at(end)):
+            # The block's last rows have seen the rest of the span.
+            end = span.end
+        return digest(parent, self._content(tokens, start, end))
 
     def _content(self, tokens: list[int], start: int, end: int) -> bytes:
-        # Positions and types past the prompt follow from its last, which an earlier key of the chain covers.
-        given = [
-            array("i", values[start:end]).tobytes() if values else b"" for values in (self.positions, self.token_types)
-        ]
+        # Types past the prompt follow from its last, which an earlier key of the chain covers.
+        types = array("i", self.token_types[start:end]).tobytes() if self.token_types else b""
         spans = [span.content(start, end) for span in self.spans if span.offset < end and start < span.end]
-        return digest(array("i", tokens[start:end]).tobytes(), *given, *spans)
+        return digest(array("i", tokens[start:end]).tobytes(), self._moved_positions(start, end), types, *spans)
+
+    def _moved_positions(self, start: int, end: int) -> bytes:
+        """The same whether they were given or counted, so that a chat's next turn finds the blocks of this one."""
+        if not self.positions or (axes := self.positions_of(start, end)) == [list(range(start, end))] * 3:
+            return b""
+        return b"".join(_ints(*axis) for axis in axes)

@@ -134,6 +134,11 @@ class Sequence:
         for table in self.tables:
             table.drop_before(table.first_needed(row))
 
+    def uncut_end(self, row: int) -> int:
+        """The first place from this row on at which a step may leave it, or its end if that comes sooner."""
+        span = self.prompt.span_cut_at(row) if self.lane.longest_span else None
+        return min(span.end if span else row, len(self.tokens))
+
     def reserve(self, ahead: int, spare: int) -> bool:
         """Takes blocks for its uncached tokens, if `spare` more remain available.
 
@@ -141,7 +146,7 @@ class Sequence:
         """
         length = len(self.tokens)
         ends = {
-            table: min(length, max(self.cached, table.window) + ahead) if table.window else length
+            table: self.uncut_end(max(self.cached, table.window) + ahead) if table.window else length
             for table in self.tables
         }
         needed = sum(table.shortfall(self.cached, end) for table, end in ends.items())

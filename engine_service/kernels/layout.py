@@ -23,6 +23,17 @@ class LayerCache:
     head_dim: int
     # It keeps only the latest `window` tokens, a query's own included; zero for all of them.
     window: int = 0
+    # If set, it keeps keys alone: so many of a key's first entries are its value too.
+    latent_dim: int = 0
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
+
+    @property
+    def parts(self) -> int:
+        """How many vectors it keeps for a token and a head."""
+        return 1 if self.latent_dim else 2
 
     @property
     def padded_dim(self) -> int:
@@ -67,7 +78,7 @@ class KVLayout:
 
     def head_bytes(self, cache: LayerCache) -> int:
         scale_bytes = torch.float32.itemsize if self.quantized else 0
-        return 2 * BLOCK_TOKENS * (cache.padded_dim * self.dtype.itemsize + scale_bytes)
+        return cache.parts * BLOCK_TOKENS * (cache.padded_dim * self.dtype.itemsize + scale_bytes)
 
 
 def _grouped(sizes: dict[LayerCache, int], most_bytes: int) -> list[list[LayerCache]]:

@@ -22,8 +22,13 @@ class PagedRows:
     # The block tables of all sequences, end to end.
     tables: Tensor
     positions: Tensor
+    # On the other two axes, which differ from `positions` only in images and video.
+    height_positions: Tensor
+    width_positions: Tensor
     # The row's place in its sequence, which says where its key is stored; -1 for a row of padding.
     indexes: Tensor
+    # The index after the row's own or, if it lies in a bidirectional span, after that span.
+    key_ends: Tensor
     # [groups, rows]: where block 0 of each of the row's tables is in `tables`, or would be if a window has left it.
     table_starts: Tensor
     # How many keys the row's table holds once this step is done.
@@ -42,7 +47,10 @@ class PagedRows:
 _ROW_FIELDS = (
     "tokens",
     "positions",
+    "height_positions",
+    "width_positions",
     "indexes",
+    "key_ends",
     "lengths",
     "source_starts",
     "source_lengths",

@@ -1,8 +1,9 @@
 """What the built-in families have in common: embeddings, then their own blocks in turn, then a head."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from engine_service.kernels.attention import Attention
 from engine_service.kernels.dry_run import DryRun
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
-from engine_service.kernels.operands import Linear, Norm
+from engine_service.kernels.operands import Activation, Linear, Norm
 from engine_service.kernels.paging import PagedRows
 from engine_service.models.base import Stack
 
@@ -60,11 +61,21 @@ class BlockStack(Stack):
 class Decoder(BlockStack):
     head: Linear
     logit_scale: float = 1.0
+    # No bidirectional span of a prompt has more rows than this.
+    longest_span: int = 0
 
     def dry_run(self) -> list[Attention]:
+        ops = DryRun()
+        hidden = self.forward(ops, torch.empty(1, self.width, device=ops.device), cast(PagedRows, None))
         # The head runs apart from `forward`, on the few rows that want logits.
-        self.logits(DryRun(), torch.empty(1, self.width, device=DryRun.device))
-        return super().dry_run()
+        self.logits(ops, hidden)
+        return ops.attentions
+
+    def cap_logits(self, cap: float | None) -> None:
+        """Makes them cap * tanh(x / cap). The last norm and the head must have no bias."""
+        if cap and self.last_norm is not None:
+            self.last_norm = dataclasses.replace(self.last_norm, weight=self.last_norm.weight / cap)
+            self.head, self.logit_scale = dataclasses.replace(self.head, activation=Activation.TANH), cap
 
     def logits(self, ops: Kernels, hidden: Tensor) -> Tensor:
         logits = ops.logits(hidden, self.head, self.last_norm)

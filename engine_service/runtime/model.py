@@ -10,6 +10,7 @@ from engine_service.cache.sequence import SequenceSet
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.paging import RowBuffers
 from engine_service.models.base import Model, Stack
+from engine_service.models.stacks import Decoder
 from engine_service.runtime.capacity import kv_layout, make_storage
 from engine_service.runtime.parallel import Followers
 from engine_service.runtime.runner import Runner
@@ -42,8 +43,9 @@ class ModelRuntime:
         step_rows = settings.step_tokens or _STEP_ROWS[kernels.device.type]
         source_context = checkpoint.encoder_context_length if model.encoder else 0
         self.lane = Lane(self.pool, step_rows, checkpoint.context_length, self.layout.windows, slack)
+        self.lane.longest_span = model.decoder.longest_span if isinstance(model.decoder, Decoder) else 0
         entries_a_row = min(self.pool.capacity, self.lane.most_blocks() + blocks_for(source_context))
-        self._add_runner(self.lane, model.decoder, step_rows, step_rows * entries_a_row)
+        self._add_runner(self.lane, model.decoder, step_rows + self.lane.longest_span, step_rows * entries_a_row)
         if model.encoder and model.projector:
             rows = max(step_rows, source_context)
             self.lane.encoder = Lane(self.pool, step_rows, source_context, indivisible=True)

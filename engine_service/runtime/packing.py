@@ -11,6 +11,8 @@ from engine_service.cache.sequence import Sequence
 from engine_service.kernels.paging import RowBuffers, Staging
 from engine_service.scheduling.plan import Chunk
 
+_AXES = ("positions", "height_positions", "width_positions")
+
 
 class Packed(NamedTuple):
     rows: int
@@ -35,21 +37,35 @@ def pack(chunks: list[Chunk], buffers: RowBuffers, tile_rows: Callable[[int], in
     staging["tokens"][:rows] = tokens
     staging["wanted"][: len(wanted)] = wanted
     staging["lengths"][:rows] = ends[chunk_of]
-    staging["indexes"][:rows] = staging["positions"][:rows] = ends[chunk_of] - left
+    indexes = staging["indexes"][:rows]
+    indexes[:] = ends[chunk_of] - left
     staging["indexes"][rows:] = -1
-    for number, chunk in enumerate(chunks):
+    staging["key_ends"][:rows] = indexes + 1
+    for axis in _AXES:
+        staging[axis][:rows] = indexes
+    first_row = 0
+    for chunk in chunks:
         if chunk.sequence.prompt.positions:
-            staging["positions"][:rows][chunk_of == number] = _given_positions(chunk)
+            _pack_positions(chunk, first_row, staging)
+        if chunk.sequence.prompt.spans:
+            _pack_key_ends(chunk, first_row, staging)
+        first_row += chunk.end - chunk.start
     if tile := tile_rows(rows):
         _pack_tiles(counts[chunk_of] - left, left, tile, staging)
     buffers.upload(_pack_tables([chunk.sequence for chunk in chunks], chunk_of, staging))
     return Packed(rows, len(wanted))
 
 
-def _given_positions(chunk: Chunk) -> list[int]:
-    prompt = chunk.sequence.prompt
-    given = (prompt.positions or [])[chunk.start : chunk.end]
-    return given + [index + prompt.position_shift for index in range(chunk.start + len(given), chunk.end)]
+def _pack_positions(chunk: Chunk, first_row: int, staging: Staging) -> None:
+    for axis, positions in zip(_AXES, chunk.sequence.prompt.positions_of(chunk.start, chunk.end), strict=True):
+        staging[axis][first_row : first_row + len(positions)] = positions
+
+
+def _pack_key_ends(chunk: Chunk, first_row: int, staging: Staging) -> None:
+    for span in chunk.sequence.prompt.spans:
+        start, end = max(span.offset, chunk.start), min(span.end, chunk.end)
+        if span.is_bidirectional and start < end:
+            staging["key_ends"][first_row + start - chunk.start : first_row + end - chunk.start] = end
 
 
 def _pack_tables(sequences: list[Sequence], chunk_of: NDArray[np.int64], staging: Staging) -> int:

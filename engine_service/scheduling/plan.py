@@ -39,7 +39,10 @@ class Plan(Generic[J]):
     shares: list[Share[J]] = field(default_factory=list)
 
     def take(self, jobs: list[J], budget: int) -> int:
-        """Adds the jobs' chunks while the budget of rows lasts, and returns how much of it they used."""
+        """Adds the jobs' chunks while the budget of rows lasts, and returns how much of it they used.
+
+        The last chunk may go past the budget, to the end of a bidirectional span.
+        """
         left = budget
         for job in jobs:
             logits, before, ends_wait = 0, left, True
@@ -69,7 +72,9 @@ class Plan(Generic[J]):
             return end if length <= budget or not self.chunks else start
         if end - start > budget:
             end = start + budget
-        return self._limit_media(sequence, start, end) if sequence.prompt.spans else end
+        if end <= start or not sequence.prompt.spans:
+            return end
+        return self._limit_media(sequence, start, _outside_spans(sequence, start, end))
 
     def _limit_media(self, sequence: Sequence, start: int, end: int) -> int:
         """Embedding a piece of media costs more than a whole step, so a step takes one at most."""
@@ -77,6 +82,13 @@ class Plan(Generic[J]):
         if starts and not any(_unembedded(chunk.sequence, chunk.start, chunk.end) for chunk in self.chunks):
             del starts[0]
         return starts[0] if starts else end
+
+
+def _outside_spans(sequence: Sequence, start: int, end: int) -> int:
+    """Moves an end out of a bidirectional span: past it, or before it if its last rows have no blocks yet."""
+    whole = sequence.uncut_end(end)
+    span = sequence.prompt.span_cut_at(end)
+    return max(span.offset, start) if span and whole > sequence.writable_until else whole
 
 
 def _unembedded(sequence: Sequence, start: int, end: int) -> list[int]:

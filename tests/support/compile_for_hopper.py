@@ -13,6 +13,8 @@ from tests.support.kernel_cases import ATTENTION_CASES, run_attention, run_linea
 from tests.support.quantized_cases import FORMS, random_quantized
 
 _SHARED_MEMORY_BYTES = 227 * 1024
+# That of DeepSeek-V3.
+_LATENT_SHAPE = {"heads": 128, "head_dim": 576, "latent_dim": 512, "rotates": 64}
 
 
 def run_quantized(kernels, form, *, inputs, row_counts):
@@ -42,6 +44,9 @@ def main(forms):
     run_attention(half, [300], [[299], [300]], heads=32, kv_heads=8, head_dim=128, rotates=True, norms=True)
     run_attention(half, [3], [[3]], quantized=True, biased=True, **ATTENTION_CASES["window and cap"])
     run_attention(half, [3], [[3]], heads=4, kv_heads=1, head_dim=256, window=512, rotates=True, norms=True)
+    wide = ATTENTION_CASES["wide and shared"] | {"heads": 8, "rotates": 128, "axes": True, "sinks": True}
+    run_attention(half, [300], [[300]], spans=[(1, 256)], **wide)
+    run_attention(half, [3], [[3]], **ATTENTION_CASES["latent"] | _LATENT_SHAPE)
     run_normalize(half, slice(2), 640, "rms")
     run_linear(half, slice(1), activation=Activation.TANH)
     for kernels in (half, int8):

@@ -2,13 +2,14 @@
 
 import dataclasses
 
+import numpy as np
 import torch
 
 from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BlockPool, Storage
-from engine_service.cache.prompt import Prompt
+from engine_service.cache.prompt import Prompt, Span
 from engine_service.cache.sequence import SequenceSet
-from engine_service.kernels.attention import Attention
+from engine_service.kernels.attention import Attention, UpProjections
 from engine_service.kernels.layout import KVLayout, LayerCache
 from engine_service.kernels.operands import Activation, Norm
 from engine_service.kernels.paging import RowBuffers
@@ -34,6 +35,13 @@ ATTENTION_CASES = {
     "distance bias": {"heads": 2, "kv_heads": 2, "head_dim": 10, "biased": True},
     "encoder": {"heads": 1, "kv_heads": 1, "head_dim": 16, "biased": True, "causal": False},
     "cross": {"heads": 2, "kv_heads": 2, "head_dim": 24, "causal": False, "reads_source": True},
+    "sinks, partly rotated": {"heads": 4, "kv_heads": 2, "head_dim": 22, "rotates": 10, "norms": True, "sinks": True},
+    "three axes": {"heads": 2, "kv_heads": 1, "head_dim": 40, "rotates": 36, "axes": True},
+    "spans": {"heads": 3, "kv_heads": 1, "head_dim": 12, "window": 19, "spans": [(2, 9), (11, 26), (40, 28)]},
+    "wide and shared": {"heads": 2, "kv_heads": 1, "head_dim": 512, "rotates": True, "norms": True}
+    | {"keys_as_values": True, "shares_keys": True},
+    "latent": {"heads": 5, "kv_heads": 1, "head_dim": 81, "latent_dim": 75, "rotates": 6, "norms": True}
+    | {"rotates_neighbours": True},
 }
 
 
@@ -64,22 +72,56 @@ def run_normalize(kernels, rows, width, kind):
     return kernels.normalize(x, _norm(kernels, width, kind, 3), added).float().cpu()
 
 
-def run_attention(
-    kernels, lengths, steps, *, heads, kv_heads, head_dim, window=0, quantized=False, rotates=False, norms=False,
-    biased=False, kv_type=None, **values,
-):  # fmt: skip
-    """Each step lists how far each sequence gets. Returns each sequence's results."""
-    cache, dim, device = LayerCache(kv_heads, head_dim, window), head_dim, kernels.device
-    attention = Attention(cache, heads, scale=dim**-0.5, **values)
+def make_attention(
+    kernels, cache, heads, *, rotates=False, axes=False, norms=False, biased=False, sinks=False, **values
+):
+    """`rotates` is a width, or True for a whole head."""
+    device = kernels.device
     if rotates:
-        angles = _values(_TOKENS, dim // 2, seed=4).to(device)
-        attention = dataclasses.replace(attention, rotation=torch.cat([angles.cos(), angles.sin()], dim=1))
+        angles = _values(_TOKENS, (cache.head_dim if rotates is True else rotates) // 2, seed=4).to(device)
+        values["rotation"] = torch.cat([angles.cos(), angles.sin()], dim=1)
+    if axes:
+        values["rotation_axes"] = torch.arange(rotates // 2, dtype=torch.int32, device=device) % 4 % 3
     if norms:
-        query_norm, key_norm = (_norm(kernels, dim, "rms", seed) for seed in (5, 7))
-        attention = dataclasses.replace(attention, query_norm=query_norm, key_norm=key_norm)
+        values["key_norm"] = _norm(kernels, cache.value_dim, "rms", 7)
+        values["query_norm"] = None if cache.latent_dim else _norm(kernels, cache.head_dim, "rms", 5)
+        values["value_norm"] = _norm(kernels, cache.head_dim, "rms", 11) if values.get("keys_as_values") else None
     if biased:
         bias = _values(heads, 19, seed=9)[:, torch.arange(-16, 35).clamp(0, 18)]
-        attention = dataclasses.replace(attention, distance_bias=bias.to(device).contiguous())
+        values["distance_bias"] = bias.to(device).contiguous()
+    if sinks:
+        values["sinks"] = 2 * _values(heads, seed=13).to(device)
+    if cache.latent_dim:
+        shapes = (heads, 14, cache.latent_dim), (heads, cache.latent_dim, 19)
+        weights = (_values(*shape, seed=14).to(device, kernels.dtype) / 4 for shape in shapes)
+        values["up_projections"] = UpProjections(*weights)
+    return Attention(cache, heads, scale=cache.head_dim**-0.5, **values)
+
+
+def _prompt(length, source, spans, axes):
+    whole = (Span(offset, rows, np.zeros(rows), is_bidirectional=True) for offset, rows in spans)
+    prompt = Prompt([0] * length, spans=[span for span in whole if span.end <= length], source=source)
+    if axes:
+        prompt.positions, *prompt.spatial_positions = ([row // run for row in range(length)] for run in (7, 3, 2))
+    return prompt
+
+
+def _attend(kernels, qkv, attention, rows):
+    """For an attention that shares keys, one with no heads stores them first."""
+    if attention.shares_keys:
+        qkv, kv = qkv.tensor_split([attention.input_width], dim=1)
+        kernels.attention(kv, dataclasses.replace(attention, heads=0, shares_keys=False, up_projections=None), rows)
+    attention.check(qkv)
+    return kernels.attention(qkv, attention, rows)
+
+
+def run_attention(
+    kernels, lengths, steps, *, heads, kv_heads, head_dim, window=0, latent_dim=0, quantized=False, kv_type=None,
+    spans=(), **values,
+):  # fmt: skip
+    """Each step lists how far each sequence gets. Returns each sequence's results. A span is an offset and a length."""
+    cache, dim, device = LayerCache(kv_heads, head_dim, window, latent_dim), head_dim, kernels.device
+    attention = make_attention(kernels, cache, heads, looks_ahead_in_spans=bool(spans), **values)
 
     # Other layers put it inside a block and, if it has a window, in the second table.
     others = [LayerCache(kv_heads, dim), LayerCache(kv_heads, dim), LayerCache(kv_heads, dim, window)]
@@ -94,19 +136,20 @@ def run_attention(
         return buffers.rows(pack(chunks, buffers, lambda rows: kernels.tile_rows(heads // kv_heads, rows)).rows)
 
     job, source = Job(SequenceSet()), Prompt([0] * 45) if attention.reads_source else None
-    opened = [job.sequences.open(lane, Prompt([0] * length, source=source)) for length in lengths]
+    opened = [job.sequences.open(lane, _prompt(length, source, spans, values.get("axes"))) for length in lengths]
     job.want(opened, keep=1)
     assert job.reserve(spare=0)
     if source:
         kv = _values(45, 2 * kv_heads * dim, seed=10).to(device, kernels.dtype)
         kernels.store_kv(kv, cache, load([Chunk(opened[0].source, 0, 45, 0)]))
-    width = attention.input_width
+    width = dataclasses.replace(attention, shares_keys=False).input_width
     inputs = {sequence: _values(len(sequence.tokens), width, seed=len(sequence.tokens)) for sequence in opened}
     results = {sequence: [] for sequence in opened}
     for before, after in zip([[0] * len(lengths), *steps], steps, strict=False):
         chunks = [Chunk(*part, 0) for part in zip(opened, before, after, strict=True) if part[1] < part[2]]
         qkv = torch.cat([inputs[chunk.sequence][chunk.start : chunk.end] for chunk in chunks]).to(device, kernels.dtype)
-        parts = kernels.attention(qkv, attention, load(chunks)).split([chunk.end - chunk.start for chunk in chunks])
+        counts = [chunk.end - chunk.start for chunk in chunks]
+        parts = _attend(kernels, qkv, attention, load(chunks)).split(counts)
         for chunk, part in zip(chunks, parts, strict=True):
             results[chunk.sequence].append(part.float().cpu())
             chunk.sequence.advance(chunk.end)

@@ -1,6 +1,5 @@
 """Gemma 2 and the text model of Gemma 3: a norm on each side of attention and of the MLP, and layers with windows."""
 
-import dataclasses
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +7,7 @@ from torch import Tensor
 from engine_service.kernels.attention import Attention
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
-from engine_service.kernels.operands import Activation, Norm
+from engine_service.kernels.operands import Norm
 from engine_service.kernels.paging import PagedRows
 from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
@@ -32,6 +31,7 @@ class Block:
             LayerCache(own_kv_heads, config.head_dim, window),
             heads=config.num_attention_heads // kv_heads * own_kv_heads,
             scale=config.query_pre_attn_scalar**-0.5,
+            looks_ahead_in_spans=True,
             soft_cap=(config.attn_logit_softcapping or 0.0) if caps_scores else 0.0,
             rotation=rotation,
             query_norm=None if caps_scores else _norm(config, attention, "q_norm"),
@@ -56,7 +56,11 @@ class Block:
 
 @family("gemma2", "gemma3_text", splits=True)
 def load(weights: Weights) -> Model:
-    config, body = weights.checkpoint.config, weights.body("model")
+    return Model(load_decoder(weights, weights.body("model")))
+
+
+def load_decoder(weights: Weights, body: Weights) -> Decoder:
+    config = weights.checkpoint.text_config
     if getattr(config, "use_bidirectional_attention", False):
         raise weights.refusal("its attention looks ahead (use_bidirectional_attention)")
     windows = {"full_attention": 0, "sliding_attention": config.sliding_window}
@@ -67,23 +71,19 @@ def load(weights: Weights) -> Model:
         Block(config, body.under(f"layers.{index}"), rotations[kind], windows[kind])
         for index, kind in enumerate(config.layer_types)
     ]
-    embedding, head = weights.embedding_and_head(body.matrix("embed_tokens.weight"), tied=config.tie_word_embeddings)
-    last_norm, cap = _norm(config, body, "norm"), config.final_logit_softcapping
-    if cap:
-        # The logits are cap * tanh(x / cap).
-        last_norm = dataclasses.replace(last_norm, weight=last_norm.weight / cap)
-        head = dataclasses.replace(head, activation=Activation.TANH)
+    tied = weights.checkpoint.config.tie_word_embeddings
+    embedding, head = weights.embedding_and_head(body.matrix("embed_tokens.weight"), tied=tied)
     decoder = Decoder(
         kernels=weights.kernels,
         width=config.hidden_size,
         embedding=embedding,
         embedding_scale=config.hidden_size**0.5,
         blocks=blocks,
-        last_norm=last_norm,
+        last_norm=_norm(config, body, "norm"),
         head=head,
-        logit_scale=cap or 1.0,
     )
-    return Model(decoder)
+    decoder.cap_logits(config.final_logit_softcapping)
+    return decoder
 
 
 def _norm(config: Any, weights: Weights, name: str) -> Norm:

@@ -36,6 +36,7 @@ int main() {
   std::vector<char> pool(ceil_div(ROWS, BLOCK_TOKENS) * op.block_bytes);
   op.input = results.data(), op.output = results.data() + ROWS * OUTPUTS, op.layer_start = pool.data();
   op.heads = 2, op.kv_heads = op.stores = op.causal = 1, op.head_dim = HEAD_DIM, op.padded_dim = PADDED_DIM;
+  op.input_width = OUTPUTS, op.query_dim = HEAD_DIM, op.takes_values = 1;
   op.scale = 1.0 / 64, op.tables = op.indexes = counting.data(), op.table_starts = zeros.data(), op.lengths = lengths.data();
   attention(op, ROWS, workers);
   std::fwrite(results.data(), sizeof(float), results.size(), stdout);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "attention_tile.h"
+#include "head_products.h"
 #include "workers.h"
 
 // About how many queries take their turns at a span before the next one is read.
@@ -19,7 +20,10 @@ INLINE int first_key(const AttentionOp& op, int row) {
   return op.window ? std::max<int>(0, op.indexes[row] + 1 - op.window) : 0;
 }
 
-INLINE int end_key(const AttentionOp& op, int row) { return op.causal ? op.indexes[row] + 1 : op.lengths[row]; }
+INLINE int end_key(const AttentionOp& op, int row) {
+  return op.key_ends ? op.key_ends[row] : op.causal ? op.indexes[row] + 1 : op.lengths[row];
+}
+
 INLINE int first_span(const AttentionOp& op, int row) { return first_key(op, row) / SPAN_KEYS; }
 INLINE int end_span(const AttentionOp& op, int row) { return ceil_div(end_key(op, row), SPAN_KEYS); }
 INLINE const int32_t* table_of(const AttentionOp& op, int row) { return op.tables + op.table_starts[row]; }
@@ -40,16 +44,16 @@ inline void fold(const AttentionOp& op, Partial& into, Partial& next) {
   float peak = std::max(into.peak, next.peak);
   Floats shares = exp(Floats{into.peak, next.peak} - peak);
   into.peak = peak, into.total = into.total * shares[0] + next.total * shares[1];
-  for (int i = 0; i < op.head_dim; i += LANES) {
+  for (int i = 0, dim = op.value_dim(); i < dim; i += LANES) {
     store(into.values() + i, fma(load(into.values() + i), splat(shares[0]), load(next.values() + i) * shares[1]));
   }
 }
 
 inline void write_result(const AttentionOp& op, Partial& whole, int64_t row, int head) {
-  float* output = op.output + (row * op.heads + head) * op.head_dim;
-  for (int i = 0; i < op.head_dim; i += LANES) {
-    store_first(output + i, load(whole.values() + i) / whole.total, op.head_dim - i);
-  }
+  int dim = op.value_dim();
+  float* output = op.output + (row * op.heads + head) * dim;
+  float total = op.sinks ? whole.total + exp(splat(op.sinks[head] - whole.peak))[0] : whole.total;
+  for (int i = 0; i < dim; i += LANES) store_first(output + i, load(whole.values() + i) / total, dim - i);
 }
 
 // The queries of adjacent rows that read one KV head. They are numbered row * group + head, from the band's first.
@@ -211,6 +215,10 @@ void attention_with(const AttentionOp& op, int rows, Workers& workers) {
     }
   });
   if (op.heads == 0) return;
+  if (op.key_projection) {
+    Heads<const float> plain{op.input, op.query_dim - (op.head_dim - op.latent_dim), op.query_dim, op.input_width};
+    project_heads(plain, op.key_projection, {queries, op.latent_dim, op.head_dim, op.heads * op.head_dim}, op.heads, rows, workers);
+  }
 
   plan_bands(op, rows, bands);
   Partial* kept = partial_scratch.reserve<Partial>(plan_tasks(op, bands, workers.count(), tasks));
@@ -221,10 +229,20 @@ void attention_with(const AttentionOp& op, int rows, Workers& workers) {
   workers.run(bands.size(), [&](int band) { fold_kept(op, bands[band], kept); });
 }
 
-inline void attention(const AttentionOp& op, int rows, Workers& workers) {
+inline void attend(const AttentionOp& op, int rows, Workers& workers) {
   switch (op.element_bytes) {
     case 1: return attention_with<int8_t>(op, rows, workers);
     case 2: return attention_with<Float16>(op, rows, workers);
     default: return attention_with<float>(op, rows, workers);
   }
+}
+
+inline void attention(const AttentionOp& op, int rows, Workers& workers) {
+  if (!op.value_projection) return attend(op, rows, workers);
+  static Scratch scratch;
+  AttentionOp latent = op;
+  latent.output = scratch.reserve<float>(rows * op.heads * op.latent_dim);
+  attend(latent, rows, workers);
+  Heads<const float> mixed{latent.output, op.latent_dim, op.latent_dim, op.heads * op.latent_dim};
+  project_heads(mixed, op.value_projection, {op.output, op.result_dim, op.result_dim, op.heads * op.result_dim}, op.heads, rows, workers);
 }

@@ -46,6 +46,7 @@ class TileAttention {
     with_constant<TILE_QUERIES>(count_, [&](auto Q) {
       upcoming_ ? score<Q, true>() : score<Q, false>();
       for (int i = 0; i < Q; i++) softmax(queries_[i], weights_[i]);
+      if (op_.latent_dim) return mix_latent<Q>();
       for (int column = 0; column < op_.head_dim; column += TILE_VECTORS * LANES) {
         with_constant<TILE_VECTORS>(ceil_div(op_.head_dim - column, LANES), [&](auto V) {
           upcoming_ ? mix<Q, V, true>(column) : mix<Q, V, false>(column);
@@ -61,7 +62,7 @@ class TileAttention {
   template <int Q, bool COLD>
   __attribute__((noinline)) void score() {
     unsigned end = end_ - origin_, last_vector = (end - 1) / LANES * LANES;
-    int64_t dim = op_.head_dim, to_values = BLOCK_TOKENS * op_.padded_dim;
+    int64_t dim = op_.head_dim, to_values = blocks_[0].values - blocks_[0].keys;
     const float* values[Q];
     UNROLL for (int i = 0; i < Q; i++) values[i] = queries_[i].values;
     for (unsigned first = 0; first < end; first += TILE_VECTORS * LANES) {
@@ -141,6 +142,37 @@ class TileAttention {
     }
     UNROLL for (int i = 0; i < Q; i++) UNROLL for (int v = 0; v < V; v++) {
       store(queries_[i].result->values() + column + v * LANES, sums[i][v]);
+    }
+  }
+
+  // The values lie as keys do, so a lane sums the keys at its own place in each vector, and the lanes are added last.
+  template <int Q>
+  __attribute__((noinline)) void mix_latent() {
+    int first = begin_ - origin_, last = end_ - origin_;
+    for (int column = 0; column < op_.latent_dim; column += TILE_VECTORS) {
+      // Past the last column, that one is done again.
+      int columns[TILE_VECTORS];
+      UNROLL for (int v = 0; v < TILE_VECTORS; v++) columns[v] = std::min<int>(column + v, op_.latent_dim - 1);
+      Floats sums[Q][TILE_VECTORS];
+      UNROLL for (int i = 0; i < Q; i++) UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[i][v] = Floats{};
+      for (int key = first / LANES * LANES; key < last; key += LANES) {
+        const Element *values = block_of(key).values, *wanted = upcoming_ ? upcoming_[key / BLOCK_TOKENS] : nullptr;
+        // The other slots may hold any bytes, and zero times NaN is not zero.
+        Ints written = (lane_numbers() >= first - key) & (lane_numbers() < last - key);
+        Floats lanes[TILE_VECTORS];
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+          int at = columns[v] * BLOCK_TOKENS + key % BLOCK_TOKENS;
+          lanes[v] = (Floats)((Ints)load_widened(values + at) & written);
+          if (wanted) __builtin_prefetch(wanted + at, 0, 2);
+        }
+        UNROLL for (int i = 0; i < Q; i++) {
+          Floats weight = load(weights_[i] + key);
+          UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[i][v] = fma(weight, lanes[v], sums[i][v]);
+        }
+      }
+      UNROLL for (int i = 0; i < Q; i++) UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        queries_[i].result->values()[columns[v]] = sum(sums[i][v]);
+      }
     }
   }
 

@@ -7,6 +7,7 @@
 constexpr int BLOCK_TOKENS = 16;
 
 // One KV head of one block. Keys are [dimension][token], so that a vector of scores needs no sum across lanes.
+// A latent cache has only those, and its values are the same memory.
 template <class Element>
 struct HeadBlock {
   Element *keys, *values;
@@ -15,21 +16,34 @@ struct HeadBlock {
   HeadBlock() = default;
   INLINE HeadBlock(const AttentionOp& op, int64_t block, int kv_head) {
     keys = reinterpret_cast<Element*>(op.layer_start + block * op.block_bytes + kv_head * op.head_bytes);
-    values = keys + BLOCK_TOKENS * op.padded_dim;
+    values = op.latent_dim ? keys : keys + BLOCK_TOKENS * op.padded_dim;
     key_scales = reinterpret_cast<float*>(values + BLOCK_TOKENS * op.padded_dim);
-    value_scales = key_scales + BLOCK_TOKENS;
+    value_scales = op.latent_dim ? key_scales : key_scales + BLOCK_TOKENS;
   }
 };
 
-inline void prepare_head(const AttentionOp& op, const float* x, float* __restrict y, const Norm& norm, int row) {
-  if (norm.weight) {
-    normalize_row(x, y, op.head_dim, norm);
-  } else {
-    std::memcpy(y, x, op.head_dim * sizeof(float));
+// The cosines and sines of a row. Those of several axes are gathered in `room`.
+inline const float* angles_of(const AttentionOp& op, int64_t row, float* room) {
+  if (!op.rotation) return nullptr;
+  if (!op.rotation_axes) return op.rotation + op.positions[row] * op.rotated_dim;
+  int64_t positions[] = {op.positions[row], op.height_positions[row], op.width_positions[row]}, half = op.rotated_dim / 2;
+  for (int i = 0; i < half; i++) {
+    const float* angles = op.rotation + positions[op.rotation_axes[i]] * op.rotated_dim;
+    room[i] = angles[i], room[half + i] = angles[half + i];
   }
-  if (!op.rotation) return;
-  int half = op.head_dim / 2;
-  const float *cos = op.rotation + op.positions[row] * op.head_dim, *sin = cos + half;
+  return room;
+}
+
+inline void rotate(const AttentionOp& op, float* __restrict y, const float* angles) {
+  int half = op.rotated_dim / 2;
+  const float *cos = angles, *sin = angles + half;
+  if (op.rotates_neighbours) {
+    for (int i = 0; i < half; i++) {
+      float low = y[2 * i], high = y[2 * i + 1];
+      y[2 * i] = low * cos[i] - high * sin[i], y[2 * i + 1] = high * cos[i] + low * sin[i];
+    }
+    return;
+  }
   for (int i = 0; i < half; i += LANES) {
     int count = half - i;
     Floats low = load_first(y + i, count), high = load_first(y + half + i, count);
@@ -37,6 +51,19 @@ inline void prepare_head(const AttentionOp& op, const float* x, float* __restric
     store_first(y + i, low * c - high * s, count);
     store_first(y + half + i, high * c + low * s, count);
   }
+}
+
+inline void prepare_head(const AttentionOp& op, const float* x, float* __restrict y, const Norm& norm, const float* angles) {
+  int64_t normed = norm.weight ? op.value_dim() : 0;
+  if (normed) normalize_row(x, y, normed, norm);
+  std::copy(x + normed, x + op.head_dim, y + normed);
+  if (angles) rotate(op, y + op.latent_dim, angles);
+}
+
+// The latent part of such a query comes from `project_heads`. This is the rest.
+inline void prepare_absorbing_query(const AttentionOp& op, const float* x, float* __restrict y, const float* angles) {
+  std::copy(x + op.query_dim - (op.head_dim - op.latent_dim), x + op.query_dim, y + op.latent_dim);
+  if (angles) rotate(op, y + op.latent_dim, angles);
 }
 
 inline void store_head(const float* x, int width, float* to, int stride, float*) {
@@ -67,16 +94,24 @@ template <class Element>
 void prepare_and_store(const AttentionOp& op, int64_t row, int kv_head, float* queries) {
   static thread_local Scratch scratch;
   int64_t dim = op.head_dim, group = op.heads / op.kv_heads;
-  const float* x = op.input + row * (op.heads + (op.stores ? 2 * op.kv_heads : 0)) * dim;
+  float* prepared = scratch.reserve<float>(dim + op.rotated_dim);
+  const float *x = op.input + row * op.input_width, *angles = angles_of(op, row, prepared + dim);
   for (int head = kv_head * group; head < (kv_head + 1) * group; head++) {
-    prepare_head(op, x + head * dim, queries + (row * op.heads + head) * dim, op.query_norm, row);
+    float* query = queries + (row * op.heads + head) * dim;
+    if (op.key_projection) {
+      prepare_absorbing_query(op, x + head * op.query_dim, query, angles);
+    } else {
+      prepare_head(op, x + head * dim, query, op.query_norm, angles);
+    }
   }
   if (!op.stores) return;
   int index = op.indexes[row], token = index % BLOCK_TOKENS;
   HeadBlock<Element> block(op, op.tables[op.table_starts[row] + index / BLOCK_TOKENS], kv_head);
-  float* key = scratch.reserve<float>(dim);
-  prepare_head(op, x + (op.heads + kv_head) * dim, key, op.key_norm, row);
-  store_head(key, dim, block.keys + token, BLOCK_TOKENS, block.key_scales + token);
-  const float* value = x + (op.heads + op.kv_heads + kv_head) * dim;
+  const float* key = x + op.heads * op.query_dim + kv_head * dim;
+  prepare_head(op, key, prepared, op.key_norm, angles);
+  store_head(prepared, dim, block.keys + token, BLOCK_TOKENS, block.key_scales + token);
+  if (op.latent_dim) return;
+  const float* value = op.takes_values ? key + op.kv_heads * dim : key;
+  if (op.value_norm.weight) normalize_row(value, prepared, dim, op.value_norm), value = prepared;
   store_head(value, dim, block.values + token * op.padded_dim, 1, block.value_scales + token);
 }
