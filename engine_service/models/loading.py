@@ -20,7 +20,8 @@ def load_model(weights: Weights) -> Model:
         if not family.splits:
             splitting = ", ".join(name for name, other in FAMILIES.items() if other.splits)
             raise StartupError(f"--tensor-parallel splits only {splitting}, not {model_type}")
-        if ranks > (kv_heads := weights.checkpoint.text_config.num_key_value_heads):
+        config = weights.checkpoint.text_config
+        if ranks > (kv_heads := getattr(config, "num_key_value_heads", config.num_attention_heads)):
             raise StartupError(f"--tensor-parallel is {ranks}; it can be at most the model's {kv_heads} KV heads")
     model = family.load(weights)
     try:

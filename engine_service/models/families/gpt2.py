@@ -1,5 +1,6 @@
 """GPT-2."""
 
+import re
 from typing import Any
 
 from torch import Tensor
@@ -8,27 +9,46 @@ from engine_service.kernels.attention import Attention
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows
+from engine_service.kernels.quantized import Matrix
 from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
 from engine_service.models.registry import family
 from engine_service.models.stacks import Decoder
-from engine_service.weights.reader import Weights
+from engine_service.weights.reader import Shard, Weights
+
+_FUSED = re.compile(r"(.*c_attn)\.([qkv])(\.weight|\.bias)")
+
+
+class _Projections(Weights):
+    """A block's tensors as other families store them: [outputs, inputs], with c_attn in three parts."""
+
+    def __contains__(self, name: str) -> bool:
+        return super().__contains__(_FUSED.sub(r"\1\3", name))
+
+    def matrix(self, name: str) -> Matrix:
+        stored = super().matrix(_FUSED.sub(r"\1\3", name))
+        # A quantized matrix always has its blocks along the inputs.
+        if isinstance(stored, Tensor) and stored.ndim == 2:
+            stored = stored.T
+        fused = _FUSED.fullmatch(name)
+        return stored[Shard("qkv".index(fused[2]), 3).part(len(stored), 3)] if fused else stored
 
 
 class Block:
     def __init__(self, config: Any, weights: Weights, index: int) -> None:
-        head_dim, eps = config.n_embd // config.n_head, config.layer_norm_epsilon
+        heads, neurons, eps = config.n_head, config.n_inner or 4 * config.n_embd, config.layer_norm_epsilon
+        head_dim, own_heads = config.n_embd // heads, weights.shard.count(heads)
         scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
         if config.scale_attn_by_inverse_layer_idx:
             scale /= index + 1
         self.attention_norm = weights.norm("ln_1", eps, centered=True)
-        self.qkv = weights.linear("attn.c_attn", transposed=True)
-        self.attention = Attention(LayerCache(config.n_head, head_dim), config.n_head, scale)
-        self.output = weights.linear("attn.c_proj", transposed=True)
+        self.qkv = weights.linear("attn.c_attn.q", "attn.c_attn.k", "attn.c_attn.v", split=heads)
+        self.attention = Attention(LayerCache(own_heads, head_dim), own_heads, scale)
+        self.output = weights.joining_linear("attn.c_proj", split=heads)
 
         self.mlp_norm = weights.norm("ln_2", eps, centered=True)
-        self.up = weights.linear("mlp.c_fc", activation=activation_named(config.activation_function), transposed=True)
-        self.down = weights.linear("mlp.c_proj", transposed=True)
+        self.up = weights.linear("mlp.c_fc", activation=activation_named(config.activation_function), split=neurons)
+        self.down = weights.joining_linear("mlp.c_proj", split=neurons)
 
     def forward(self, ops: Kernels, x: Tensor, rows: PagedRows) -> Tensor:
         qkv = ops.linear(x, self.qkv, norm=self.attention_norm)
@@ -36,16 +56,17 @@ class Block:
         return ops.linear(ops.linear(x, self.up, norm=self.mlp_norm), self.down, residual=x)
 
 
-@family("gpt2")
+@family("gpt2", splits=True)
 def load(weights: Weights) -> Model:
     config, body = weights.checkpoint.config, weights.body("transformer")
     embedding, head = weights.embedding_and_head(body.matrix("wte.weight"), tied=config.tie_word_embeddings)
+    layers = _Projections(**vars(body.under("h")))
     decoder = Decoder(
         kernels=weights.kernels,
         width=config.n_embd,
         embedding=embedding,
         positions=body.table("wpe.weight"),
-        blocks=[Block(config, body.under(f"h.{index}"), index) for index in range(config.n_layer)],
+        blocks=[Block(config, layers.under(str(index)), index) for index in range(config.n_layer)],
         last_norm=body.norm("ln_f", config.layer_norm_epsilon, centered=True),
         head=head,
     )
