@@ -11,6 +11,7 @@ from engine_service.kernels.interface import Kernels
 from engine_service.models.base import Model
 from engine_service.models.loading import load_model
 from engine_service.options.defaults import generation_settings, model_defaults
+from engine_service.options.languages import Languages, read_languages
 from engine_service.options.options import Options
 from engine_service.plugins.loading import load_plugins
 from engine_service.plugins.registry import Plugins
@@ -46,6 +47,7 @@ class Resources:
     defaults: Options
     bos_token_id: int | None
     speech: Speech | None
+    languages: Languages
     plugins: Plugins
     grammars: GrammarCompiler
     runtime: dict[str, str]
@@ -125,6 +127,7 @@ def _load_resources(model_name: str, settings: EngineSettings) -> Resources:
         defaults=defaults,
         bos_token_id=bos,
         speech=speech,
+        languages=read_languages(tokenizer, host.vocab_size) if model.encoder else Languages({}),
         plugins=plugins,
         grammars=GrammarCompiler(vocabulary, tokenizer),
         runtime=_describe(main, precision, settings),

@@ -43,6 +43,8 @@ class Decoding:
     num_beams: Annotated[int | None, Option(help="More than 1 runs a beam search.")] = None
     num_return_sequences: Annotated[int | None, Option(help="How many outputs to return.")] = None
     repetition_penalty: Annotated[float | None, Option(help="Above 1 discourages repeating tokens.")] = None
+    source_language: Annotated[str | None, Option(help="For mBART, M2M100 and NLLB: the prompt's code.")] = None
+    target_language: Annotated[str | None, Option(help="For mBART, M2M100 and NLLB: the answer's code.")] = None
     stop: Annotated[list[str] | None, Option(help="A string that ends the output. May be repeated.")] = None
     option: Annotated[
         list[str] | None,

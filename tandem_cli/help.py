@@ -19,7 +19,7 @@ _SERVICE = {
 _CONNECTION = {"Connection": "target|timeout|api_key.*|tls.*"}
 _CALL = {
     "Prompt": "chat|system|image|audio|video",
-    "Decoding": "max_new_tokens|do_sample|temperature|top_.|seed|num_.*|repetition_penalty|stop|option",
+    "Decoding": "max_new_tokens|do_sample|temperature|top_.|seed|num_.*|repetition_penalty|.*_language|stop|option",
 }
 _LOAD_TEST = {
     "Load": "concurrency|rate|requests|duration|warmup|sweep.*|seed",

@@ -22,6 +22,7 @@ from tandem.errors import FieldError
 from tandem.options.codec import read_config
 from tandem.options.table import Range
 from tandem.v1.engine_pb2 import EngineRequest
+from tandem.v1.inputs_pb2 import ProcessorInputs
 
 _STRATEGIES: dict[Mode, Strategy] = {
     Mode.GREEDY: sample,
@@ -48,8 +49,8 @@ class Intake:
         resources, settings = self._resources, self._resources.settings
         requested = read_config(message.config)
         check_values(requested, resources.host.vocab_size, settings)
-        options = resolve_options(requested, resources.defaults)
-        prompt = self._prompts.read(message.inputs, "inputs", options)
+        options = resources.languages.resolve(resolve_options(requested, resources.defaults), requested)
+        prompt = self._read(message.inputs, "inputs", options)
         negative = self._negative(message, prompt, options)
         self._check_fit(options, requested, prompt)
         if resources.speech is not None:
@@ -75,6 +76,13 @@ class Intake:
             strategy = Transcriber(resources.speech, request, strategy)
         return Task(request, strategy, submission)
 
+    def _read(self, inputs: ProcessorInputs, field: str, options: Options) -> Prompt:
+        if inputs.HasField("encoder_decoder"):
+            languages, pair = self._resources.languages, inputs.encoder_decoder
+            languages.mark_source(pair.encoder_prompt_token_ids, options)
+            languages.mark_prefix(pair.decoder_prompt_token_ids, options, has_positions=bool(pair.decoder_position_ids))
+        return self._prompts.read(inputs, field, options)
+
     def _output_options(self, message: EngineRequest, prompt: Prompt) -> OutputOptions:
         options = OutputOptions(**{field.name: value for field, value in message.output.ListFields()})
         alternatives = Range(0, self._resources.settings.max_logprobs)
@@ -98,7 +106,7 @@ class Intake:
                 raise FieldError("negative_inputs", "a negative prompt needs config.guidance_scale")
             return None
         if given:
-            negative = self._prompts.read(message.negative_inputs, "negative_inputs", options)
+            negative = self._read(message.negative_inputs, "negative_inputs", options)
             if prompt.source is not None and len(negative.tokens) == 1:
                 # Only the encoder's input differs, unless the negative prompt has a decoder prefix of its own.
                 return dataclasses.replace(negative, tokens=prompt.tokens, positions=prompt.positions)

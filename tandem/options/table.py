@@ -154,5 +154,9 @@ class DecodingOptions:
     # A speech model's defaults have other names, and are read with its control tokens.
     transcription: Transcription | None = option(None, inherited=False)
 
+    # generate() has neither: a checkpoint names its languages in its tokenizer, and by forced_bos_token_id.
+    source_language: str | None = option(None, inherited=False)
+    target_language: str | None = option(None, inherited=False)
+
 
 ENTRIES: dict[str, Entry] = {each.name: each.metadata["entry"] for each in fields(DecodingOptions)}

@@ -94,6 +94,8 @@ class Options(PromptOptions, total=False):
     custom_generate: PluginLike | None
     use_cache: bool | None
     use_model_defaults: bool | None
+    source_language: str | None
+    target_language: str | None
     json_schema: Any
     regex: str | None
     grammar: str | None

@@ -1,6 +1,7 @@
-"""BART and Marian, and the layers that Whisper has in common with them."""
+"""BART, mBART, Marian and Pegasus, and what M2M100 and Whisper have in common with them."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Linear
 from engine_service.kernels.paging import PagedRows
+from engine_service.kernels.quantized import dense
 from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
 from engine_service.models.registry import family
@@ -22,7 +24,7 @@ _UNUSED_POSITIONS = 2
 
 
 class AttentionLayer:
-    """BART norms each sum with the residual. Whisper norms each layer's input (`norm_first`)."""
+    """BART and Marian norm each sum with the residual. The others norm each layer's input (`norm_first`)."""
 
     def __init__(self, weights: Weights, attention: Attention, norm_first: bool) -> None:
         name = "encoder_attn" if attention.reads_source else "self_attn"
@@ -50,37 +52,72 @@ class FeedForwardLayer:
         return x if self.norm_first else ops.normalize(x, self.norm)
 
 
-@family("bart", "marian")
+class Stacks(NamedTuple):
+    """The fields of an Encoder and of a Decoder."""
+
+    encoder: dict[str, Any]
+    decoder: dict[str, Any]
+
+
+@family("bart", "mbart", "marian", "pegasus")
 def load(weights: Weights) -> Model:
+    model_type = weights.checkpoint.config.model_type
+    is_bart = model_type in ("bart", "mbart")
+    parts = read_stacks(
+        weights,
+        _learned_positions if is_bart else _fixed_positions,
+        norm_first=model_type in ("mbart", "pegasus"),
+        norms_embeddings=is_bart,
+    )
+    encoder = Encoder(**parts.encoder)
+    return Model(Decoder(**parts.decoder), encoder, encoder.projector())
+
+
+def read_stacks(
+    weights: Weights, read_positions: Callable[[Weights], Tensor], *, norm_first: bool, norms_embeddings: bool
+) -> Stacks:
     config, body = weights.checkpoint.config, weights.body("model")
+    if not config.is_encoder_decoder:
+        raise weights.refusal(f"it is the decoder of a {config.model_type} model, without the encoder")
     if not getattr(config, "share_encoder_decoder_embeddings", True):
         raise weights.refusal("its encoder and decoder have separate vocabularies")
-    names = ("shared.weight", "decoder.embed_tokens.weight", "encoder.embed_tokens.weight")
-    table = body.matrix(next((name for name in names if name in body), names[0]))
-    bias = weights.tensor("final_logits_bias").flatten() if "final_logits_bias" in weights else torch.zeros(1)
-    embedding, head = weights.embedding_and_head(
-        table, tied=config.tie_word_embeddings, bias=bias if bias.any() else None
-    )
+    embeddings, head = _embeddings_and_head(weights, body)
     projections = key_value_projections(body)
 
     def stack(name: str) -> dict[str, Any]:
         part = body.under(name)
-        if config.model_type == "bart":
-            positions = part.table("embed_positions.weight")[_UNUSED_POSITIONS:]
-        else:
-            positions = _sinusoids(config.max_position_embeddings, config.d_model)
+        positions = read_positions(part)
+        if positions.shape != (config.max_position_embeddings, config.d_model):
+            raise weights.refusal(f"the shape of its {name}'s positions does not match its config.json")
         return {
             "kernels": weights.kernels,
             "width": config.d_model,
-            "embedding": embedding,
+            "embedding": embeddings[name],
             "embedding_scale": config.d_model**0.5 if config.scale_embedding else 1.0,
-            "positions": positions.to(weights.kernels.device, weights.kernels.dtype),
-            "first_norm": part.norm("layernorm_embedding", EPS, centered=True) if config.model_type == "bart" else None,
-            "blocks": layers(part, list(projections), decodes=name == "decoder", norm_first=False),
+            "positions": positions,
+            "first_norm": part.norm("layernorm_embedding", EPS, centered=True) if norms_embeddings else None,
+            "blocks": layers(part, list(projections), decodes=name == "decoder", norm_first=norm_first),
+            "last_norm": part.norm("layer_norm", EPS, centered=True) if norm_first else None,
         }
 
-    encoder = Encoder(**stack("encoder"), key_value_projections=projections)
-    return Model(Decoder(**stack("decoder"), head=head), encoder, encoder.projector())
+    return Stacks(stack("encoder") | {"key_value_projections": projections}, stack("decoder") | {"head": head})
+
+
+def _embeddings_and_head(weights: Weights, body: Weights) -> tuple[dict[str, Linear], Linear]:
+    """Tied tables are stored under any one of their names, or under all."""
+    tied = weights.checkpoint.config.tie_word_embeddings
+    own = {stack: f"{stack}.embed_tokens.weight" for stack in ("decoder", "encoder")}
+    stored = [name for name in ("shared.weight", *own.values()) if name in body]
+    table = body.matrix(stored[0] if stored else "shared.weight")
+    bias = weights.tensor("final_logits_bias").flatten() if "final_logits_bias" in weights else torch.zeros(1)
+    shared, head = weights.embedding_and_head(table, tied=tied, bias=bias if bias.any() else None)
+    embeddings = dict.fromkeys(own, shared)
+    for stack, name in own.items():
+        if name in stored[1:] and not torch.equal(separate := body.tensor(name), dense(table)):
+            if separate.shape != table.shape:
+                raise weights.refusal(f"the shape of its {stack}'s embeddings does not match its config.json")
+            embeddings[stack] = weights.kernels.pack_embedding(separate)
+    return embeddings, head
 
 
 def key_value_projections(body: Weights) -> dict[LayerCache, Linear]:
@@ -106,8 +143,16 @@ def layers(stack: Weights, caches: list[LayerCache], *, decodes: bool, norm_firs
     return result
 
 
-def _sinusoids(positions: int, width: int) -> Tensor:
-    """Marian puts all the sines before all the cosines."""
-    exponents = torch.arange(0, width, 2, dtype=torch.float64) / width
-    angles = torch.arange(positions, dtype=torch.float64)[:, None] / 10000**exponents
-    return torch.cat([angles.sin(), angles[:, : width // 2].cos()], dim=1).float()
+def _learned_positions(stack: Weights) -> Tensor:
+    return stack.table("embed_positions.weight")[_UNUSED_POSITIONS:]
+
+
+def _fixed_positions(stack: Weights) -> Tensor:
+    """All the sines, then all the cosines. Some checkpoints store them."""
+    if "embed_positions.weight" in stack:
+        return stack.table("embed_positions.weight")
+    config, kernels = stack.checkpoint.config, stack.kernels
+    exponents = torch.arange(0, config.d_model, 2, dtype=torch.float64) / config.d_model
+    angles = torch.arange(config.max_position_embeddings, dtype=torch.float64)[:, None] / 10000**exponents
+    table = torch.cat([angles.sin(), angles[:, : config.d_model // 2].cos()], dim=1)
+    return table.float().to(kernels.device, kernels.dtype)

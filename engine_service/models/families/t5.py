@@ -1,4 +1,4 @@
-"""T5 and Flan-T5."""
+"""T5, Flan-T5 and mT5."""
 
 import dataclasses
 import math
@@ -45,7 +45,7 @@ class FeedForwardLayer:
         return ops.linear(ops.linear(x, self.up, norm=self.norm), self.down, residual=x)
 
 
-@family("t5")
+@family("t5", "mt5")
 def load(weights: Weights) -> Model:
     config = weights.checkpoint.config
     embedding, head = weights.embedding_and_head(weights.matrix("shared.weight"), tied=True)
@@ -62,7 +62,7 @@ def load(weights: Weights) -> Model:
         },
     )
     last_norm = weights.norm("decoder.final_layer_norm", config.layer_norm_epsilon)
-    if config.scale_decoder_outputs:
+    if config.model_type == "t5" and config.scale_decoder_outputs:
         last_norm = dataclasses.replace(last_norm, weight=last_norm.weight * config.d_model**-0.5)
     decoder = Decoder(
         kernels=weights.kernels,

@@ -33,6 +33,7 @@ class Schema:
 
 # (keywords, the config that they make)
 FORMS = [
+    ({"target_language": "de"}, {"target_language": "de"}),
     (SCALARS, SCALARS),
     ({"top_k": None, "pad_token_id": 2, "output_scores": False, "return_dict_in_generate": True}, {}),
     (

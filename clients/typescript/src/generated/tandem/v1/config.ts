@@ -124,7 +124,18 @@ export interface GenerationConfig {
     | boolean
     | undefined;
   /** For speech models. Lengths then count for each 30-second window. */
-  transcription: Transcription | undefined;
+  transcription:
+    | Transcription
+    | undefined;
+  /**
+   * For mBART, M2M100 and NLLB, in the model's own codes, such as "de_DE", "de" or "deu_Latn".
+   * Replaces the language's token in the encoder's prompt. Unset: the tokenizer's default stays.
+   */
+  sourceLanguage?:
+    | string
+    | undefined;
+  /** Sets forced_bos_token_id or, for mBART-25, decoder_start_token_id. A decoder prefix follows it. */
+  targetLanguage?: string | undefined;
 }
 
 export interface TokenIds {
@@ -238,6 +249,8 @@ function createBaseGenerationConfig(): GenerationConfig {
     useCache: undefined,
     useModelDefaults: undefined,
     transcription: undefined,
+    sourceLanguage: undefined,
+    targetLanguage: undefined,
   };
 }
 
@@ -392,6 +405,12 @@ export const GenerationConfig: MessageFns<GenerationConfig> = {
     }
     if (message.transcription !== undefined) {
       Transcription.encode(message.transcription, writer.uint32(882).fork()).join();
+    }
+    if (message.sourceLanguage !== undefined) {
+      writer.uint32(962).string(message.sourceLanguage);
+    }
+    if (message.targetLanguage !== undefined) {
+      writer.uint32(970).string(message.targetLanguage);
     }
     return writer;
   },
@@ -809,6 +828,22 @@ export const GenerationConfig: MessageFns<GenerationConfig> = {
             message.transcription = Transcription.decode(reader, reader.uint32());
             continue;
           }
+          case 120: {
+            if (tag !== 962) {
+              break;
+            }
+
+            message.sourceLanguage = reader.string();
+            continue;
+          }
+          case 121: {
+            if (tag !== 970) {
+              break;
+            }
+
+            message.targetLanguage = reader.string();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -901,6 +936,8 @@ export const GenerationConfig: MessageFns<GenerationConfig> = {
     message.transcription = (object.transcription !== undefined && object.transcription !== null)
       ? Transcription.fromPartial(object.transcription)
       : undefined;
+    message.sourceLanguage = object.sourceLanguage ?? undefined;
+    message.targetLanguage = object.targetLanguage ?? undefined;
     return message;
   },
 };
