@@ -38,8 +38,8 @@ def rotation_table(
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     if 2 * len(frequencies) != head_dim and not partial:
         raise weights.refusal("it rotates only part of each head")
-    if "rope_freqs.weight" in weights:
-        # How a GGUF file states Llama 3's scaling.
+    if "rope_freqs.weight" in weights and layer_type != "sliding_attention":
+        # How a GGUF file states the scaling of Llama 3, and that of Gemma 4's full layers.
         frequencies = frequencies / weights.tensor("rope_freqs.weight")
     positions, width = weights.checkpoint.context_length, 2 * len(frequencies)
     if positions * width > _MAX_ENTRIES:

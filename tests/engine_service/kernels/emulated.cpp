@@ -4,6 +4,7 @@
 
 #include "attention.h"
 #include "form_library.cpp"
+#include "linear.h"
 
 constexpr int ROWS = 300, INPUTS = 512, OUTPUTS = 96, HEAD_DIM = 24, PADDED_DIM = 32;
 
@@ -27,7 +28,8 @@ int main() {
   linear.input = take<float>(ROWS * INPUTS), linear.output = results.data(), linear.weight = packed.data();
   linear.inputs = INPUTS, linear.outputs = linear.output_width = OUTPUTS;
   linear.panels = OUTPUTS / COLUMNS, linear.chunks = INPUTS / CHUNK, linear.panel_bytes = packed.size() / linear.panels;
-  tandem_linear(linear, nullptr, ROWS, workers);
+  linear.layout = QUANTIZED, linear.routines = tandem_routines();
+  ::linear(linear, nullptr, ROWS, workers);
 
   std::vector<int32_t> counting(ROWS), zeros(ROWS), lengths(ROWS, ROWS);
   std::iota(counting.begin(), counting.end(), 0);
