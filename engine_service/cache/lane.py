@@ -16,6 +16,8 @@ class Lane:
     windows: tuple[int, ...] = (0,)
     # Tokens kept behind each window, so that a sequence can go back that far and compute nothing again.
     slack: int = 0
+    # The blocks that the state of a sequence's recurrent layers fills, if there are any.
+    state_blocks: int = 0
     # The most rows of a bidirectional span, by which a step may pass `step_rows`.
     longest_span: int = 0
     # An encoder runs a sequence whole, as each of its rows attends to all the others.
@@ -27,9 +29,10 @@ class Lane:
     def least_blocks(self, length: int) -> int:
         """The fewest blocks in which a sequence can reach this length."""
         whole = blocks_for(length)
-        return sum(min(whole, blocks_for(window + self.slack) + 1) if window else whole for window in self.windows)
+        tables = (min(whole, blocks_for(window + self.slack) + 1) if window else whole for window in self.windows)
+        return sum(tables) + self.state_blocks
 
     def most_blocks(self) -> int:
-        """The most that a sequence ever holds. A table with a window may reach one step behind it, and one ahead."""
+        """The most that a sequence's tables hold. One with a window may reach a step behind it, and a step ahead."""
         whole, beyond = blocks_for(self.context_length), self.slack + 2 * self.step_rows + self.longest_span
         return sum(min(whole, blocks_for(window + beyond) + 2) if window else whole for window in self.windows)

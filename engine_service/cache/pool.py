@@ -86,6 +86,9 @@ class BlockPool:
     def is_shared(self, block: int) -> bool:
         return self._references[block] > 1
 
+    def is_published(self, block: int) -> bool:
+        return block in self._key_of
+
     def make_writable(self, block: int) -> int:
         """Returns the block to write in place of one that the caller holds: a copy, if it is shared."""
         if not self.is_shared(block):
@@ -106,6 +109,14 @@ class BlockPool:
             return self._hold(self._block_of[key])
         self._block_of[key], self._key_of[block] = block, key
         return block
+
+    def forget(self, key: Hashable) -> None:
+        """No one will look for this block again, so it need not push others out."""
+        if (block := self._block_of.get(key)) is not None:
+            self._withdraw(block)
+            if block in self._idle:
+                del self._idle[block]
+                heapq.heappush(self._free, block)
 
     def has(self, key: Hashable) -> bool:
         return key in self._block_of or key in self._tier_slot_of

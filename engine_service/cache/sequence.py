@@ -1,41 +1,25 @@
 """Sequences: tokens, how many of them are cached, and the blocks that hold those."""
 
 from collections.abc import Container
+from typing import Self, TypeAlias
 
 from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BLOCK_TOKENS, blocks_for
 from engine_service.cache.prefixes import longest_hit, take_hit
 from engine_service.cache.prompt import Prompt
+from engine_service.cache.state import RecurrentState
 from engine_service.cache.table import BlockTable
 
-
-class SequenceSet:
-    """All the sequences of one request, so that they can be evicted or released together."""
-
-    def __init__(self) -> None:
-        self.members: dict[Sequence, None] = {}
-
-    def open(self, lane: Lane, prompt: Prompt) -> "Sequence":
-        source = None
-        if prompt.source is not None:
-            source_lane = lane.projector if prompt.source.is_encoded else lane.encoder
-            assert source_lane is not None
-            known = (other for other in self.members if other.prompt is prompt.source and other.lane is source_lane)
-            source = next(known, None) or Sequence(self, source_lane, prompt.source, list(prompt.source.tokens))
-        return Sequence(self, lane, prompt, list(prompt.tokens), source)
-
-    def evict(self) -> None:
-        for sequence in self.members:
-            sequence.evict()
-
-    def release(self) -> None:
-        for sequence in list(self.members):
-            sequence.release()
+# The live sequences of one request, in the order that they were made.
+Members: TypeAlias = "dict[Sequence, None]"
 
 
 class Sequence:
+    # Only a RecurrentSequence has one.
+    state: RecurrentState | None = None
+
     def __init__(
-        self, owner: SequenceSet, lane: Lane, prompt: Prompt, tokens: list[int], source: "Sequence | None" = None
+        self, members: Members, lane: Lane, prompt: Prompt, tokens: list[int], source: "Sequence | None" = None
     ) -> None:
         self.lane, self.prompt, self.tokens = lane, prompt, tokens
         # The encoder's sequence, whose blocks hold the keys and values for cross-attention.
@@ -43,24 +27,23 @@ class Sequence:
         self.tables = [BlockTable(lane.pool, window) for window in lane.windows]
         # Rows before `cached` are computed. Those from there to `writable_until` lie in blocks that it alone holds.
         self.cached = self.writable_until = 0
-        self._owner = owner
+        # How many of its last tokens are a draft that may be taken back, beyond those whose logits are wanted.
+        self.drafted = 0
+        self._members = members
         self._keys: list[bytes] = []
         # How many of its blocks the pool has been told the keys of.
         self._published = 0
         self._readers = 0
-        owner.members[self] = None
+        members[self] = None
         if source is not None:
             source._readers += 1
-
-    def belongs_to(self, owner: SequenceSet) -> bool:
-        return self in owner.members
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
 
-    def fork(self) -> "Sequence":
+    def fork(self) -> Self:
         """The two share their blocks until one of them writes."""
-        twin = Sequence(self._owner, self.lane, self.prompt, self.tokens.copy(), self.source)
+        twin = type(self)(self._members, self.lane, self.prompt, self.tokens.copy(), self.source)
         twin.tables = [table.fork(self.cached) for table in self.tables]
         twin.cached = twin.writable_until = self.writable_until = self.cached
         twin._keys, twin._published = self._keys.copy(), self._published
@@ -79,9 +62,9 @@ class Sequence:
         self.rewind(0)
 
     def release(self) -> None:
-        if self not in self._owner.members:
+        if self not in self._members:
             return
-        del self._owner.members[self]
+        del self._members[self]
         self.rewind(0)
         if self.source is not None:
             self.source._readers -= 1
@@ -120,9 +103,12 @@ class Sequence:
         # Taking a hit from the second tier can push its end out, and what is left is then a shorter one.
         for _ in range(2):
             count = self._longest_hit(keys)
-            found = take_hit(self.lane.pool, self.tables, keys[:count], have) if count > have else None
-            if found is not None:
-                return self._adopt(found, count)
+            if count <= have or self._take_hit(keys[:count]):
+                return
+
+    def leads(self, other: "Sequence", keep: int) -> bool:
+        """Whether it has yet to reach a point from which the other could go on, and undertakes to keep that."""
+        return False
 
     def slide(self, keep: int) -> None:
         """Releases the blocks behind each window."""
@@ -139,12 +125,12 @@ class Sequence:
         span = self.prompt.span_cut_at(row) if self.lane.longest_span else None
         return min(span.end if span else row, len(self.tokens))
 
-    def reserve(self, ahead: int, spare: int) -> bool:
+    def reserve(self, keep: int, spare: int, *, frugal: bool) -> bool:
         """Takes blocks for its uncached tokens, if `spare` more remain available.
 
-        A table with a window takes only enough for that, and for `ahead` rows more.
+        A table with a window takes only enough for that, and for one step more or, if `frugal`, one row.
         """
-        length = len(self.tokens)
+        length, ahead = len(self.tokens), 1 if frugal else self.lane.step_rows
         ends = {
             table: self.uncut_end(max(self.cached, table.window) + ahead) if table.window else length
             for table in self.tables
@@ -173,7 +159,11 @@ class Sequence:
                 table.blocks[at] = self.lane.pool.publish(table.blocks[at], (group, keys[number]))
         self._published = count
 
-    def _adopt(self, found: list[list[int]], count: int) -> None:
+    def _take_hit(self, keys: list[bytes]) -> bool:
+        """Goes on after the last of these blocks, if they can still be had."""
+        found, count = take_hit(self.lane.pool, self.tables, keys, self.cached // BLOCK_TOKENS), len(keys)
+        if found is None:
+            return False
         self.rewind(self.cached)
         for table, blocks in zip(self.tables, found, strict=True):
             if count - len(blocks) > table.end:
@@ -181,6 +171,7 @@ class Sequence:
                 table.drop_before(count - len(blocks))
             table.blocks.extend(blocks)
         self.cached = self.writable_until = min(count * BLOCK_TOKENS, len(self.tokens))
+        return True
 
     def _longest_hit(self, keys: list[bytes]) -> int:
         count = longest_hit(self.lane.pool, self.tables, keys, self.cached // BLOCK_TOKENS)

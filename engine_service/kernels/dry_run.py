@@ -1,4 +1,4 @@
-"""Kernels that compute nothing. They check a forward pass's shapes, and note what it asks of attention."""
+"""Kernels that compute nothing. They check a forward pass's shapes, and note what its layers remember."""
 
 import torch
 from torch import Tensor
@@ -6,9 +6,10 @@ from torch import Tensor
 from engine_service.kernels.attention import Attention
 from engine_service.kernels.experts import Experts, Router
 from engine_service.kernels.interface import Kernels
-from engine_service.kernels.layout import LayerCache
+from engine_service.kernels.layout import LayerCache, LayerState
 from engine_service.kernels.operands import Activation, Linear, Norm, check_width
 from engine_service.kernels.paging import PagedRows
+from engine_service.kernels.recurrence import Convolution, Scan
 
 
 class DryRun(Kernels):
@@ -18,6 +19,7 @@ class DryRun(Kernels):
 
     def __init__(self) -> None:
         self.attentions: list[Attention] = []
+        self.states: list[LayerState] = []
 
     def product(self, x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None) -> Tensor:
         check_width(x if norm is None else self.normalize(x, norm), layer.in_features)
@@ -55,6 +57,16 @@ class DryRun(Kernels):
     def multiply(self, gate: Tensor, value: Tensor, activation: Activation = Activation.NONE) -> Tensor:
         check_width(None if gate.shape[1] == 1 else gate, value.shape[1])
         return value
+
+    def convolve(self, x: Tensor, convolution: Convolution, rows: PagedRows) -> Tensor:
+        convolution.check(x)
+        self.states.append(convolution.state)
+        return x
+
+    def scan(self, x: Tensor, scan: Scan, rows: PagedRows) -> Tensor:
+        scan.check(x)
+        self.states.append(scan.state)
+        return x.new_empty(len(x), scan.output_width)
 
     def attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
         attention.check(qkv)

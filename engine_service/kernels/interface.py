@@ -17,6 +17,7 @@ from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Activation, Linear, Norm
 from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.kernels.quantized import Matrix, dense, stack, stored_alike
+from engine_service.kernels.recurrence import Convolution, Scan
 
 # A forward pass: hidden rows in, hidden rows out.
 Layers = Callable[["Kernels", Tensor, PagedRows], Tensor]
@@ -140,6 +141,14 @@ class Kernels(ABC):
     @abstractmethod
     def multiply(self, gate: Tensor, value: Tensor, activation: Activation = Activation.NONE) -> Tensor:
         """activation(gate) * value. A gate of one column applies to all of the value's."""
+
+    @abstractmethod
+    def convolve(self, x: Tensor, convolution: Convolution, rows: PagedRows) -> Tensor:
+        """Reads and writes the rows' slots of state."""
+
+    @abstractmethod
+    def scan(self, x: Tensor, scan: Scan, rows: PagedRows) -> Tensor:
+        """Reads and writes the rows' slots of state."""
 
     @abstractmethod
     def attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine_service.kernels.layout import KVLayout, LayerCache
+from engine_service.kernels.layout import KVLayout, LayerCache, LayerState
 
 Staging = dict[str, NDArray[np.int32]]
 
@@ -39,6 +39,14 @@ class PagedRows:
     # Runs of rows that a GPU handles together: first row and row count. Unused ones have a count of zero.
     tile_starts: Tensor
     tile_counts: Tensor
+    # For recurrent layers. On a sequence's first row: how many rows it has, and where in `tables` the slot that they
+    # start from is, or -1 to start from zeros. On every other row the count is zero.
+    run_lengths: Tensor
+    state_reads: Tensor
+    # Where the slot is that gets the state after this row, or -1. A sequence's last row always has one.
+    state_writes: Tensor
+    # `layout.state_places`, as [pieces, 2].
+    state_places: dict[LayerState, Tensor]
 
     def starts_of(self, cache: LayerCache) -> Tensor:
         return self.table_starts[self.layout.places[cache].group]
@@ -56,6 +64,9 @@ _ROW_FIELDS = (
     "source_lengths",
     "tile_starts",
     "tile_counts",
+    "run_lengths",
+    "state_reads",
+    "state_writes",
     "wanted",
 )
 
@@ -71,6 +82,7 @@ class RowBuffers:
         self._tables_start = stride * (len(_ROW_FIELDS) + len(layout.windows))
         self._host = torch.zeros(self._tables_start + max_table_entries, dtype=torch.int32, pin_memory=pool.is_cuda)
         self._device = self._host.to(pool.device)
+        self._state_places = {state: self._device.new_tensor(places) for state, places in layout.state_places.items()}
         self._uploaded = torch.cuda.Event() if pool.is_cuda else None
 
         def fields_of(memory: Tensor) -> dict[str, Tensor]:
@@ -107,4 +119,4 @@ class RowBuffers:
     def rows(self, count: int) -> PagedRows:
         names = self.fields.keys() - {"tokens", "wanted", "tables"}
         per_row = {name: self.fields[name][..., :count] for name in names}
-        return PagedRows(self.layout, self.pool, self.fields["tables"], **per_row)
+        return PagedRows(self.layout, self.pool, self.fields["tables"], state_places=self._state_places, **per_row)

@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine_service.kernels.attention import Attention
 from engine_service.kernels.dry_run import DryRun
 from engine_service.kernels.interface import Kernels, Step
 from engine_service.kernels.paging import PagedRows, RowBuffers
@@ -34,11 +33,11 @@ class Stack(ABC):
     def forward(self, ops: Kernels, hidden: Tensor, rows: PagedRows) -> Tensor:
         """An encoder leaves its result in the rows' blocks, as the keys and values of cross-attention."""
 
-    def dry_run(self) -> list[Attention]:
-        """Returns the attentions, which say what its layers remember. Raises ValueError if its shapes disagree."""
+    def dry_run(self) -> DryRun:
+        """The result says what its layers remember. Raises ValueError if its shapes disagree."""
         ops = DryRun()
         self.forward(ops, torch.empty(1, self.width, device=ops.device), cast(PagedRows, None))
-        return ops.attentions
+        return ops
 
     def compile(self, kernels: Kernels, buffers: RowBuffers) -> tuple[Step, str]:
         """Returns `forward` as a compiled step, and what it was compiled to."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from engine_service.kernels.attention import Attention
+from engine_service.kernels.dry_run import DryRun
 from engine_service.kernels.host_memory import available_host_bytes
 from engine_service.kernels.interface import Kernels, Step
 from engine_service.kernels.layout import LayerCache
@@ -73,8 +74,10 @@ class GenericDecoder(Stack):
         rows: Tensor = self._embedding(ids)
         return rows
 
-    def dry_run(self) -> list[Attention]:
-        return self._attentions
+    def dry_run(self) -> DryRun:
+        ops = DryRun()
+        ops.attentions = self._attentions
+        return ops
 
     def forward(self, ops: Kernels, hidden: Tensor, rows: PagedRows) -> Tensor:
         self._rows = rows

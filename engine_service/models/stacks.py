@@ -9,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine_service.kernels.attention import Attention
 from engine_service.kernels.dry_run import DryRun
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Activation, Linear, Norm
 from engine_service.kernels.paging import PagedRows
+from engine_service.kernels.quantized import Matrix
 from engine_service.models.base import Stack
+from engine_service.weights.reader import Weights
 
 
 class Block(Protocol):
@@ -64,12 +65,12 @@ class Decoder(BlockStack):
     # No bidirectional span of a prompt has more rows than this.
     longest_span: int = 0
 
-    def dry_run(self) -> list[Attention]:
+    def dry_run(self) -> DryRun:
         ops = DryRun()
         hidden = self.forward(ops, torch.empty(1, self.width, device=ops.device), cast(PagedRows, None))
         # The head runs apart from `forward`, on the few rows that want logits.
         self.logits(ops, hidden)
-        return ops.attentions
+        return ops
 
     def cap_logits(self, cap: float | None) -> None:
         """Makes them cap * tanh(x / cap). The last norm and the head must have no bias."""
@@ -80,6 +81,13 @@ class Decoder(BlockStack):
     def logits(self, ops: Kernels, hidden: Tensor) -> Tensor:
         logits = ops.logits(hidden, self.head, self.last_norm)
         return logits if self.logit_scale == 1 else logits.mul_(self.logit_scale)
+
+
+def decoder_of(weights: Weights, table: Matrix, blocks: Sequence[Block], last_norm: Norm) -> Decoder:
+    """Puts the blocks between this table of embeddings and the checkpoint's head."""
+    embedding, head = weights.embedding_and_head(table, tied=weights.checkpoint.config.tie_word_embeddings)
+    width = weights.checkpoint.text_config.hidden_size
+    return Decoder(kernels=weights.kernels, width=width, embedding=embedding, blocks=blocks, last_norm=last_norm, head=head)
 
 
 @dataclass(kw_only=True)

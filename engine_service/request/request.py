@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engine_service.cache.lane import Lane
 from engine_service.cache.prompt import Prompt
-from engine_service.cache.sequence import SequenceSet
+from engine_service.cache.sequence_set import SequenceSet
 from engine_service.options.options import Options, OutputOptions
 from engine_service.options.resolve import Lengths
 from engine_service.output.scores import read_logprobs

@@ -16,13 +16,16 @@ from tandem.settings.engine import CacheKind, EngineSettings, KVBits
 
 # More than this many tokens would not be served at a useful rate, unless the context itself is longer.
 _USEFUL_TOKENS = {"cpu": 2**16, "cuda": 2**21}
+# And as many slots of recurrent state, for running sequences and snapshots.
+_USEFUL_SLOTS = {"cpu": 64, "cuda": 1024}
 # A CPU's memory is shared with other programs, and a GPU's only with this engine's activations and logits.
 _DEFAULT_SHARE = {"cpu": 0.25, "cuda": 0.8}
 _TIER_CACHES = 4
 
 
 def kv_layout(model: Model, kernels: Kernels, settings: EngineSettings) -> KVLayout:
-    return KVLayout((attention.cache for attention in model.decoder.dry_run()), _kv_type(kernels, settings))
+    run = model.decoder.dry_run()
+    return KVLayout((attention.cache for attention in run.attentions), _kv_type(kernels, settings), run.states)
 
 
 def _kv_type(kernels: Kernels, settings: EngineSettings) -> torch.dtype:
@@ -55,12 +58,19 @@ def require_memory(size: int, free: int, what: str, remedy: str) -> None:
 def fit_cache(settings: EngineSettings, layouts: list[KVLayout], context_length: int, device: torch.device) -> int:
     """Returns how many tokens every layer of these models gets room for."""
     free, unit_bytes = free_bytes(device), sum(layout.bytes_for(BLOCK_TOKENS) for layout in layouts)
+    state_tokens = max(layout.state_tokens for layout in layouts)
     if settings.cache_tokens is not None:
         units = blocks_for(settings.cache_tokens)
     else:
-        useful = blocks_for(max(_USEFUL_TOKENS[device.type], context_length))
+        useful = blocks_for(
+            max(_USEFUL_TOKENS[device.type], context_length) + _USEFUL_SLOTS[device.type] * state_tokens
+        )
         units = max(1, min(useful, int(free * _DEFAULT_SHARE[device.type]) // unit_bytes))
     tokens = units * BLOCK_TOKENS
+    if tokens <= state_tokens:
+        raise StartupError(
+            f"A cache of {tokens} tokens is too small: one sequence's recurrent state takes the room of {state_tokens}"
+        )
     require_memory(units * unit_bytes, free, f"a cache of {tokens} tokens needs", "lower --cache-tokens")
     return tokens
 

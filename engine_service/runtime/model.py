@@ -6,7 +6,7 @@ from torch import Tensor
 from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BLOCK_TOKENS, BlockPool, blocks_for
 from engine_service.cache.prompt import Prompt
-from engine_service.cache.sequence import SequenceSet
+from engine_service.cache.sequence_set import SequenceSet
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.paging import RowBuffers
 from engine_service.models.base import Model, Stack
@@ -42,9 +42,12 @@ class ModelRuntime:
 
         step_rows = settings.step_tokens or _STEP_ROWS[kernels.device.type]
         source_context = checkpoint.encoder_context_length if model.encoder else 0
-        self.lane = Lane(self.pool, step_rows, checkpoint.context_length, self.layout.windows, slack)
+        windows, state_blocks = self.layout.windows, self.layout.state_blocks
+        self.lane = Lane(self.pool, step_rows, checkpoint.context_length, windows, slack, state_blocks)
         self.lane.longest_span = model.decoder.longest_span if isinstance(model.decoder, Decoder) else 0
         entries_a_row = min(self.pool.capacity, self.lane.most_blocks() + blocks_for(source_context))
+        # A row reads at most one slot of state, and writes at most one.
+        entries_a_row += 2 * state_blocks
         self._add_runner(self.lane, model.decoder, step_rows + self.lane.longest_span, step_rows * entries_a_row)
         if model.encoder and model.projector:
             rows = max(step_rows, source_context)
@@ -61,7 +64,7 @@ class ModelRuntime:
     def warm_up(self) -> None:
         """Runs steps of each size that has kernels of its own, so that none is compiled for a request."""
         for lane in self.runners:
-            most = min(lane.context_length, self.cache_tokens - BLOCK_TOKENS)
+            most = min(lane.context_length, self.cache_tokens - self.layout.state_tokens - BLOCK_TOKENS)
             most = most if lane.indivisible else min(most, lane.step_rows)
             sizes = [2**power for power in range(10 if self.kernels.device.type == "cuda" else 1)]
             for size in (size for size in sizes if size <= most):

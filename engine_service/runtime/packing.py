@@ -52,7 +52,11 @@ def pack(chunks: list[Chunk], buffers: RowBuffers, tile_rows: Callable[[int], in
         first_row += chunk.end - chunk.start
     if tile := tile_rows(rows):
         _pack_tiles(counts[chunk_of] - left, left, tile, staging)
-    buffers.upload(_pack_tables([chunk.sequence for chunk in chunks], chunk_of, staging))
+    entries = _pack_tables([chunk.sequence for chunk in chunks], chunk_of, staging)
+    if buffers.layout.state_blocks:
+        _pack_states(chunks, entries, staging)
+    staging["tables"][: len(entries)] = entries
+    buffers.upload(len(entries))
     return Packed(rows, len(wanted))
 
 
@@ -68,8 +72,8 @@ def _pack_key_ends(chunk: Chunk, first_row: int, staging: Staging) -> None:
             staging["key_ends"][first_row + start - chunk.start : first_row + end - chunk.start] = end
 
 
-def _pack_tables(sequences: list[Sequence], chunk_of: NDArray[np.int64], staging: Staging) -> int:
-    """Returns how many entries the tables have."""
+def _pack_tables(sequences: list[Sequence], chunk_of: NDArray[np.int64], staging: Staging) -> "array[int]":
+    """Returns the tables, end to end."""
     entries, rows = array("i"), len(chunk_of)
     for group, table_starts in enumerate(staging["table_starts"]):
         starts = []
@@ -89,8 +93,23 @@ def _pack_tables(sequences: list[Sequence], chunk_of: NDArray[np.int64], staging
             entries += table.blocks
         staging["source_starts"][:rows] = np.array([start_of[source] for source in sources])[chunk_of]
         staging["source_lengths"][:rows] = np.array([len(source.tokens) for source in sources])[chunk_of]
-    staging["tables"][: len(entries)] = entries
-    return len(entries)
+    return entries
+
+
+def _pack_states(chunks: list[Chunk], entries: "array[int]", staging: Staging) -> None:
+    """Adds the slots that the step reads and writes to the tables."""
+    staging["run_lengths"][:], staging["state_writes"][:] = 0, -1
+    row = 0
+    for chunk in chunks:
+        state = chunk.sequence.state
+        assert state is not None
+        staging["run_lengths"][row] = chunk.end - chunk.start
+        staging["state_reads"][row] = len(entries) if state.slot else -1
+        entries.extend(state.slot)
+        for length, slot in state.writes(chunk.end).items():
+            staging["state_writes"][row + length - chunk.start - 1] = len(entries)
+            entries.extend(slot)
+        row += chunk.end - chunk.start
 
 
 def _pack_tiles(places: NDArray[np.int64], left: NDArray[np.int64], tile_rows: int, staging: Staging) -> None:

@@ -17,7 +17,8 @@ class Runner:
     def __init__(self, stack: Stack, kernels: Kernels, lane: Lane, buffers: RowBuffers, step: Step) -> None:
         self._stack, self._kernels, self._buffers, self._step = stack, kernels, buffers, step
         self._embedder = Embedder(stack, lane)
-        self._queries_a_head = max((each.heads // each.cache.kv_heads for each in stack.dry_run()), default=1)
+        attentions = stack.dry_run().attentions
+        self._queries_a_head = max((each.heads // each.cache.kv_heads for each in attentions), default=1)
 
     def launch(self, chunks: list[Chunk], before_wait: Callable[[], None] = lambda: None) -> Tensor | None:
         """Returns the logits of the rows that asked for them, in order. A GPU has yet to compute them.

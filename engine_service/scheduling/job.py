@@ -1,6 +1,7 @@
 """A request, as the scheduler sees it: the sequences that it waits for, and their blocks."""
 
-from engine_service.cache.sequence import Sequence, SequenceSet
+from engine_service.cache.sequence import Sequence
+from engine_service.cache.sequence_set import SequenceSet
 
 
 class Job:
@@ -47,25 +48,30 @@ class Job:
         return True
 
     def _take_blocks(self, spare: int) -> bool:
-        self._catch_up()
+        followers = self._catch_up()
         for sequence in self.wanted:
             sequence.slide(self.keep)
-        ahead = 1 if self.has_restarted else self.wanted[0].lane.step_rows
         filling = set()
         for sequence in self._needed:
+            # Beams that were evicted share their past again: one computes it, and the others catch up.
+            if sequence in followers:
+                break
             if (key := sequence.next_key(self.keep)) is not None:
-                # Beams that were evicted share their past again: one computes it, and the others catch up.
                 if key in filling:
                     break
                 filling.add(key)
-            if sequence.writable_until < len(sequence.tokens) and not sequence.reserve(ahead, spare):
+            lacks_room = sequence.writable_until < len(sequence.tokens)
+            if lacks_room and not sequence.reserve(self.keep, spare, frugal=self.has_restarted):
                 return False
             if sequence.prompt.cached_tokens is None:
                 sequence.prompt.cached_tokens = min(sequence.cached, len(sequence.prompt.tokens))
         return True
 
-    def _catch_up(self) -> None:
-        """Comes before any window slides, as a block that one sequence is done with may be what another needs."""
+    def _catch_up(self) -> set[Sequence]:
+        """Returns those that should wait for an earlier one.
+
+        Comes before any window slides, as a block that one sequence is done with may be what another needs.
+        """
         behind = [sequence for sequence in self._needed if sequence.is_behind(self.keep)]
         to_fill = set()
         if behind and len(self.wanted) > 1:
@@ -75,3 +81,5 @@ class Job:
             to_fill = {sequence.key_to_fill(self.keep) for sequence in self._needed}
         for sequence in behind:
             sequence.catch_up(self.keep, stop_at=to_fill)
+        pairs = ((earlier, sequence) for sequence in behind for earlier in self._needed[: self._needed.index(sequence)])
+        return {sequence for earlier, sequence in pairs if earlier.leads(sequence, self.keep)}

@@ -168,6 +168,7 @@ class ModelDrafter(Drafter):
             same -= 1
         sequence.truncate(same)
         sequence.tokens += wanted[same:]
+        sequence.drafted = len(self._drafts[branch])
         return sequence
 
 

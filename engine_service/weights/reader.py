@@ -1,6 +1,8 @@
 """Hands a source's tensors to the kernels, which pack them for their arithmetic."""
 
 import dataclasses
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,6 +34,27 @@ class Shard(NamedTuple):
         """This rank's part of `size` rows that make up `units` equal units. Lower ranks take any that are left over."""
         first, end = (-(-rank * units // self.ranks) for rank in (self.rank, self.rank + 1))
         return slice(first * size // units, end * size // units)
+
+
+class Projection(NamedTuple):
+    """Some outputs of a stored projection, not yet packed."""
+
+    name: str
+    weight: Matrix
+    bias: Tensor
+
+    def outputs(self, part: slice) -> "Projection":
+        return Projection(self.name, self.weight[part], self.bias[part])
+
+    def own(self, shard: Shard, units: int) -> "Projection":
+        return self.outputs(shard.part(len(self.weight), units))
+
+    def split(self, sizes: Sequence[int]) -> list["Projection"]:
+        """Raises ValueError unless these are all of its outputs."""
+        if sum(sizes) != len(self.weight):
+            raise ValueError(f"{self.name} has {len(self.weight)} outputs, not {sum(sizes)}")
+        ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return [self.outputs(slice(start, end)) for start, end in ends]
 
 
 @dataclass(frozen=True)
@@ -90,18 +113,24 @@ class Weights:
         split: int = 1,
     ) -> Linear:
         """Projections of one input become one product. The ranks share out the `split` units of each one's outputs."""
-        parts, biases = [], []
-        for name in names:
-            weight = self.matrix(f"{name}.weight")
-            # A quantized matrix always has its blocks along the inputs.
-            weight = weight.T if transposed and isinstance(weight, Tensor) else weight
-            own = self.shard.part(len(weight), split)
-            parts.append(weight[own])
-            biases.append(self._bias(name, len(weight))[own])
-        if len({part.shape[1] for part in parts}) > 1:
-            raise self.refusal(f"{', '.join(self.prefix + name for name in names)} differ in their inputs")
-        bias = torch.cat(biases)
-        return self.kernels.pack_stacked(parts, bias if bias.any() else None, activation, gated)
+        parts = [self.projection(name, transposed=transposed).own(self.shard, split) for name in names]
+        return self.stacked(parts, activation=activation, gated=gated)
+
+    def projection(self, name: str, *, transposed: bool = False) -> Projection:
+        weight = self.matrix(f"{name}.weight")
+        # A quantized matrix always has its blocks along the inputs.
+        weight = weight.T if transposed and isinstance(weight, Tensor) else weight
+        return Projection(self.prefix + name, weight, self._bias(name, len(weight)))
+
+    def stacked(
+        self, parts: Sequence[Projection], *, activation: Activation = Activation.NONE, gated: bool = False
+    ) -> Linear:
+        if len({part.weight.shape[1] for part in parts}) > 1:
+            raise self.refusal(f"{', '.join(dict.fromkeys(part.name for part in parts))} differ in their inputs")
+        bias = torch.cat([part.bias for part in parts])
+        return self.kernels.pack_stacked(
+            [part.weight for part in parts], bias if bias.any() else None, activation, gated
+        )
 
     def joining_linear(self, name: str, *, split: int) -> Linear:
         """A projection of what a `linear` with this `split` gives. The ranks' results are summed."""

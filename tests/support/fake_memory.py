@@ -35,11 +35,22 @@ class FakeMemory(Storage):
             for index in range(start, end):
                 block = _block(table, index)
                 assert not sequence.lane.pool.is_shared(block)
+                self.blocks[block].pop("state", None)
                 self.blocks[block][index % BLOCK_TOKENS] = _content(sequence, group, index)
+        for length, slot in sequence.state.writes(end).items() if sequence.state else ():
+            for piece, block in enumerate(slot):
+                assert not sequence.lane.pool.is_shared(block)
+                assert not sequence.lane.pool.is_published(block)
+                self.blocks[block] = {"state": _content(sequence, -1 - piece, length - 1)}
         self.rows_run += end - start
 
     def check(self, sequence, row):
         """That all is there which this row attends to."""
+        if sequence.state:
+            expected = [
+                _content(sequence, -1 - piece, row - 1) for piece in range(sequence.lane.state_blocks if row else 0)
+            ]
+            assert [self.blocks[block]["state"] for block in sequence.state.slot] == expected
         for group, table in enumerate(sequence.tables):
             for index in range(max(row + 1 - table.window, 0) if table.window else 0, row):
                 assert self.blocks[_block(table, index)][index % BLOCK_TOKENS] == _content(sequence, group, index)
@@ -56,7 +67,8 @@ def _content(sequence, group, index):
 
 
 def blocks_of(sequence):
-    return [block for table in sequence.tables for block in table.blocks]
+    in_tables = [block for table in sequence.tables for block in table.blocks]
+    return in_tables + (sequence.state.held if sequence.state else [])
 
 
 def check_accounting(pool, sequences):
@@ -65,7 +77,7 @@ def check_accounting(pool, sequences):
     assert pool._references == [references[block] for block in range(pool.capacity)]
     assert sorted([*references, *pool._idle, *pool._free]) == list(range(pool.capacity))
     assert pool.held == len(references)
-    assert all(len(blocks_of(sequence)) <= sequence.lane.most_blocks() for sequence in sequences)
+    assert all(sum(len(table.blocks) for table in each.tables) <= each.lane.most_blocks() for each in sequences)
 
 
 def compute(memory, job, sequences, keep=1):

@@ -8,7 +8,7 @@ import torch
 from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BlockPool, Storage
 from engine_service.cache.prompt import Prompt, Span
-from engine_service.cache.sequence import SequenceSet
+from engine_service.cache.sequence_set import SequenceSet
 from engine_service.kernels.attention import Attention, UpProjections
 from engine_service.kernels.layout import KVLayout, LayerCache
 from engine_service.kernels.operands import Activation, Norm

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine_service.kernels.attention import Attention
-from engine_service.kernels.cpu import ops, panels, quantized_panels
+from engine_service.kernels.cpu import ops, panels, quantized_panels, recurrence
 from engine_service.kernels.cpu.attention import attention_op
 from engine_service.kernels.cpu.build import load_library, reads_faster_from_many_places
 from engine_service.kernels.cpu.experts import choose_op, experts_op, native_experts
@@ -21,6 +21,7 @@ from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Activation, Linear, Norm, check_width
 from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.kernels.quantized import Matrix, Quantized, as_int8
+from engine_service.kernels.recurrence import Convolution, Scan
 
 
 class CpuKernels(Kernels):
@@ -93,6 +94,14 @@ class CpuKernels(Kernels):
         width = value.shape[1]
         check_width(None if gate.shape[1] == 1 else gate, width)
         return self._call([ops.combine_op(gate, width, gate=activation)], gate, width, value)
+
+    def convolve(self, x: Tensor, convolution: Convolution, rows: PagedRows) -> Tensor:
+        convolution.check(x)
+        return self._call([recurrence.convolve_op(convolution, x.shape[1], rows)], x, x.shape[1])
+
+    def scan(self, x: Tensor, scan: Scan, rows: PagedRows) -> Tensor:
+        scan.check(x)
+        return self._call([recurrence.scan_op(scan, rows)], x, scan.output_width)
 
     def attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
         check_width(qkv, attention.input_width)

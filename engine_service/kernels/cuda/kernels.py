@@ -9,7 +9,7 @@ from torch import Tensor
 from engine_service.kernels.attention import Attention
 from engine_service.kernels.cuda import attention as paged
 from engine_service.kernels.cuda import experts as grouped
-from engine_service.kernels.cuda import kv_store, packed, products, rowwise
+from engine_service.kernels.cuda import kv_store, packed, products, recurrence, rowwise
 from engine_service.kernels.cuda.graphs import GraphedStep
 from engine_service.kernels.experts import Experts, Neurons, Router, StoredExpert
 from engine_service.kernels.interface import Kernels, Layers, Step
@@ -17,6 +17,7 @@ from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Activation, Linear, Norm
 from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.kernels.quantized import Matrix, as_int8
+from engine_service.kernels.recurrence import Convolution, Scan
 
 
 class CudaKernels(Kernels):
@@ -90,6 +91,12 @@ class CudaKernels(Kernels):
 
     def multiply(self, gate: Tensor, value: Tensor, activation: Activation = Activation.NONE) -> Tensor:
         return rowwise.multiply(gate.contiguous(), value.contiguous(), activation)
+
+    def convolve(self, x: Tensor, convolution: Convolution, rows: PagedRows) -> Tensor:
+        return recurrence.convolve(x.contiguous(), convolution, rows)
+
+    def scan(self, x: Tensor, scan: Scan, rows: PagedRows) -> Tensor:
+        return recurrence.scan(x.contiguous(), scan, rows)
 
     def attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
         qkv = qkv.contiguous()

@@ -10,7 +10,9 @@ from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Activation, Linear, Norm
 from engine_service.kernels.paging import PagedRows
+from engine_service.kernels.recurrence import Convolution, Scan
 from engine_service.kernels.reference import attention as paged
+from engine_service.kernels.reference import recurrence
 from engine_service.kernels.reference.experts import choose, fire
 from engine_service.kernels.reference.rowwise import ACTIVATIONS, normalize
 
@@ -50,6 +52,12 @@ class ReferenceKernels(Kernels):
 
     def multiply(self, gate: Tensor, value: Tensor, activation: Activation = Activation.NONE) -> Tensor:
         return ACTIVATIONS[activation](gate) * value
+
+    def convolve(self, x: Tensor, convolution: Convolution, rows: PagedRows) -> Tensor:
+        return recurrence.convolve(x, convolution, rows)
+
+    def scan(self, x: Tensor, scan: Scan, rows: PagedRows) -> Tensor:
+        return recurrence.scan(x, scan, rows)
 
     def attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
         return paged.attend(qkv, attention, rows)

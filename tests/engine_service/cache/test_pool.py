@@ -1,4 +1,4 @@
-"""Whatever is done to sequences, each reads its own keys and values, and every block is accounted for."""
+"""Whatever is done to sequences, each reads its own keys, values and state, and every block is accounted for."""
 
 import pytest
 from hypothesis import settings
@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BlockPool
 from engine_service.cache.prompt import Prompt
-from engine_service.cache.sequence import SequenceSet
+from engine_service.cache.sequence_set import SequenceSet
 from engine_service.scheduling.job import Job
 from tests.support.fake_memory import FakeMemory, blocks_of, check_accounting, compute
 
@@ -26,10 +26,12 @@ class PoolMachine(RuleBasedStateMachine):
         capacity=st.sampled_from([5, 14]),
         windows=st.sampled_from([(0,), (1,), (20,), (0, 9, 9), (0, 17, 32)]),
         slack=st.sampled_from([0, 5]),
+        state_blocks=st.sampled_from([0, 0, 1, 3]),
     )
-    def start(self, tier_slots, capacity, windows, slack):
+    def start(self, tier_slots, capacity, windows, slack, state_blocks):
         self.memory, self.owner = FakeMemory(tier_slots), SequenceSet()
-        self.lane = Lane(BlockPool(capacity * len(windows), self.memory), 24, 10_000, windows, slack)
+        pool = BlockPool(capacity * (len(windows) + state_blocks // 2), self.memory)
+        self.lane = Lane(pool, 24, 10_000, windows, slack, state_blocks)
 
     def pick(self, number):
         return list(self.owner.members)[number % len(self.owner.members)]
@@ -85,7 +87,7 @@ class PoolMachine(RuleBasedStateMachine):
 
 
 TestPool = PoolMachine.TestCase
-TestPool.settings = settings(max_examples=200, stateful_step_count=40, derandomize=True, deadline=None, database=None)
+TestPool.settings = settings(max_examples=300, stateful_step_count=40, derandomize=True, deadline=None, database=None)
 
 
 def test_idle_blocks_are_evicted_least_recently_used_first():

@@ -8,7 +8,7 @@ import pytest
 from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BlockPool, Storage
 from engine_service.cache.prompt import Prompt
-from engine_service.cache.sequence import SequenceSet
+from engine_service.cache.sequence_set import SequenceSet
 from engine_service.scheduling.job import Job
 from engine_service.scheduling.scheduler import Scheduler
 

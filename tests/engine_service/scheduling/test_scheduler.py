@@ -7,7 +7,7 @@ import pytest
 from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BlockPool
 from engine_service.cache.prompt import Prompt
-from engine_service.cache.sequence import SequenceSet
+from engine_service.cache.sequence_set import SequenceSet
 from engine_service.scheduling.job import Job
 from engine_service.scheduling.scheduler import Scheduler
 from tests.support.fake_memory import FakeMemory, blocks_of, check_accounting
@@ -36,9 +36,9 @@ class Wanderer(Job):
         self.want(children, keep)
 
 
-def make_lane(capacity, step_rows, tier_slots=0, windows=(0,)):
+def make_lane(capacity, step_rows, tier_slots=0, windows=(0,), state_blocks=0):
     memory = FakeMemory(tier_slots)
-    lane = Lane(BlockPool(capacity * len(windows), memory), step_rows, 1000, windows)
+    lane = Lane(BlockPool(capacity * len(windows), memory), step_rows, 1000, windows, state_blocks=state_blocks)
     lane.encoder = Lane(lane.pool, step_rows, 1000, indivisible=True)
     return lane, memory
 
@@ -65,13 +65,14 @@ def step(scheduler, memory):
     return ended
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", range(135))
 def test_every_job_ends_and_reads_only_its_own_blocks(seed):
     rng = random.Random(seed)
     capacity = rng.choice([6, 16, 60])
     # Models with an encoder have no windows.
     windows = (0,) if seed % 3 == 0 else rng.choice([(0,), (7,), (0, 20, 20), (0, 1, 33)])
-    lane, memory = make_lane(capacity, rng.choice([3, 16, 50]), rng.choice([0, 30]), windows)
+    state_blocks = rng.choice([1, 3]) if seed % 3 == 1 else 0
+    lane, memory = make_lane(capacity, rng.choice([3, 16, 50]), rng.choice([0, 30]), windows, state_blocks)
     scheduler, live, arrivals = Scheduler(lane), [], 12
     for _ in range(20_000):
         if arrivals and rng.random() < 0.4:

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "experts.h"
 #include "linear.h"
+#include "recurrence.h"
 
 namespace {
 // Operators share their scratch memory and the workers, so programs take turns.
@@ -38,6 +39,8 @@ void tandem_run(const void* const* ops, int count, int rows) {
       case EXPERTS: experts(*static_cast<const ExpertsOp*>(ops[i]), next_linear(ops, i + 1, count), rows, *workers); break;
       case NORMALIZE: normalize(*static_cast<const NormalizeOp*>(ops[i]), rows, *workers); break;
       case COMBINE: combine(*static_cast<const CombineOp*>(ops[i]), rows, *workers); break;
+      case CONVOLVE: convolve(*static_cast<const ConvolveOp*>(ops[i]), rows, *workers); break;
+      case SCAN: scan(*static_cast<const ScanOp*>(ops[i]), rows, *workers); break;
       case ATTENTION: attention(*static_cast<const AttentionOp*>(ops[i]), rows, *workers); break;
     }
   }

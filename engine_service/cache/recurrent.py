@@ -1,0 +1,153 @@
+"""Sequences of a model with recurrent layers, which can go on only from a length whose state was kept.
+
+Snapshots are taken where a sequence is likely to resume:
+
+- at the prompt's last block boundary, where the same prompt would;
+- where two sequences were seen to part;
+- at the latest boundary, for a chat's next turn or after a preemption;
+- before a draft. When part of it is rejected, the accepted tokens run again with the next step.
+
+The last two pass: each is forgotten once there is a later one.
+"""
+
+import bisect
+from collections.abc import Container
+from typing import Self
+
+from engine_service.cache.lane import Lane
+from engine_service.cache.pool import BLOCK_TOKENS
+from engine_service.cache.prompt import Prompt
+from engine_service.cache.sequence import Members, Sequence
+from engine_service.cache.state import RecurrentState
+
+
+class RecurrentSequence(Sequence):
+    state: RecurrentState
+
+    def __init__(
+        self, members: Members, lane: Lane, prompt: Prompt, tokens: list[int], source: Sequence | None = None
+    ) -> None:
+        super().__init__(members, lane, prompt, tokens, source)
+        self.state = RecurrentState(lane.pool, lane.state_blocks)
+        # The lengths at which it leaves a snapshot for good.
+        self._lasting = {_boundary(len(prompt.tokens) - 1)} if prompt.is_shared else set()
+        # The snapshots that pass, with their lengths. Forks share this, so that those of a dropped beam pass too.
+        self._passing: dict[bytes, int] = {}
+        # How many of its tokens are not a draft.
+        self._confirmed = 0
+
+    def fork(self) -> Self:
+        twin = super().fork()
+        twin.state, twin._passing = self.state.fork(), self._passing
+        return twin
+
+    def rewind(self, cached: int) -> None:
+        if cached >= self.cached:
+            self.state.cancel()
+        else:
+            self.state.clear()
+            cached = self._resume_at_or_before(cached)
+        super().rewind(cached)
+        if not self.cached:
+            self.state.clear()
+
+    def catch_up(self, keep: int, stop_at: Container[bytes | None]) -> None:
+        super().catch_up(keep, stop_at)
+        # Another sequence has had the same tokens up to here, and left no state.
+        self._lasting.add(super()._longest_hit(self._skippable_keys(keep)) * BLOCK_TOKENS)
+
+    def leads(self, other: Sequence, keep: int) -> bool:
+        ours, theirs = self._skippable_keys(keep), other._skippable_keys(keep)
+        numbers = range(min(len(ours), len(theirs)))
+        common = bisect.bisect(numbers, False, key=lambda number: ours[number] != theirs[number]) * BLOCK_TOKENS
+        if common <= max(self.cached, other.cached):
+            return False
+        self._lasting.add(common)
+        return True
+
+    def reserve(self, keep: int, spare: int, *, frugal: bool) -> bool:
+        self.state.cancel()
+        self.writable_until, pool, lacking = self.cached, self.lane.pool, self.state.shortfall()
+        if lacking and lacking + spare > pool.available:
+            return False
+        if not super().reserve(keep, spare + lacking, frugal=frugal):
+            return False
+        self._confirmed = len(self.tokens) - max(keep - 1, self.drafted)
+        if 0 < self.cached == self._confirmed < len(self.tokens):
+            self.state.publish(self._note_snapshot(self.cached))
+        stops = self._stops(frugal)
+        self.state.reserve(stops, room=0 if frugal and not stops else pool.available - lacking - spare)
+        return True
+
+    def advance(self, cached: int) -> None:
+        lengths = [length for length in sorted(self.state.writes(cached)) if length < cached or self._stops_at(length)]
+        self.state.advance(cached, {length: self._note_snapshot(length) for length in lengths})
+        super().advance(cached)
+        if lengths:
+            self._forget_passed()
+        # Each step needs slots of its own.
+        self.writable_until = cached
+
+    def _stops_at(self, length: int) -> bool:
+        return length % BLOCK_TOKENS == 0 or length == self._confirmed < len(self.tokens)
+
+    def _stops(self, frugal: bool) -> list[int]:
+        """The lengths inside its next step that want a snapshot, the most useful first."""
+        length = len(self.tokens)
+        passing = [] if frugal else [self._confirmed, _boundary(length)]
+        end = min(length, self.cached + self.lane.step_rows)
+        inside = (stop for stop in dict.fromkeys([*sorted(self._lasting), *passing]) if self.cached < stop < end)
+        return [stop for stop in inside if not self.state.has(self._state_key(stop))]
+
+    def _note_snapshot(self, length: int) -> bytes:
+        key = self._state_key(length)
+        # One that is there already may be another request's.
+        if length not in self._lasting and not self.state.has(key):
+            self._passing[key] = length
+        return key
+
+    def _forget_passed(self) -> None:
+        confirmed = [length for length in self._passing.values() if length <= self._confirmed]
+        latest = (
+            max(confirmed, default=0),
+            max((length for length in confirmed if length % BLOCK_TOKENS == 0), default=0),
+        )
+        for key, length in list(self._passing.items()):
+            if length <= self._confirmed and length not in latest:
+                del self._passing[key]
+                self.state.forget(key)
+
+    def _resume_at_or_before(self, most: int) -> int:
+        """Takes the latest snapshot that there is, and returns its length."""
+        lengths = {*range(BLOCK_TOKENS, most + 1, BLOCK_TOKENS), *self._passing.values()}
+        for length in sorted((length for length in lengths if length <= most), reverse=True):
+            key = self._state_key(length)
+            if self.state.has(key) and (slot := self.state.find(key)):
+                self.state.slot = slot
+                return length
+        return 0
+
+    def _longest_hit(self, keys: list[bytes]) -> int:
+        have = self.cached // BLOCK_TOKENS
+        counts = range(super()._longest_hit(keys), have, -1)
+        return next((count for count in counts if self.state.has(keys[count - 1])), have)
+
+    def _take_hit(self, keys: list[bytes]) -> bool:
+        slot = self.state.find(keys[-1])
+        if slot is None:
+            return False
+        if not super()._take_hit(keys):
+            self.lane.pool.release(slot)
+            return False
+        self.state.clear()
+        self.state.slot = slot
+        return True
+
+    def _state_key(self, length: int) -> bytes:
+        count, inside = divmod(length, BLOCK_TOKENS)
+        parent = self._block_keys(count)[count - 1] if count else self.prompt.root_key
+        return self.prompt.block_key(parent, self.tokens[:length], length - inside) if inside else parent
+
+
+def _boundary(length: int) -> int:
+    return length - length % BLOCK_TOKENS
