@@ -17,7 +17,7 @@ from typing import Self
 from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BLOCK_TOKENS
 from engine_service.cache.prompt import Prompt
-from engine_service.cache.sequence import Members, Sequence
+from engine_service.cache.sequence import Owner, Sequence
 from engine_service.cache.state import RecurrentState
 
 
@@ -25,9 +25,9 @@ class RecurrentSequence(Sequence):
     state: RecurrentState
 
     def __init__(
-        self, members: Members, lane: Lane, prompt: Prompt, tokens: list[int], source: Sequence | None = None
+        self, owner: Owner, lane: Lane, prompt: Prompt, tokens: list[int], source: Sequence | None = None
     ) -> None:
-        super().__init__(members, lane, prompt, tokens, source)
+        super().__init__(owner, lane, prompt, tokens, source)
         self.state = RecurrentState(lane.pool, lane.state_blocks)
         # The lengths at which it leaves a snapshot for good.
         self._lasting = {_boundary(len(prompt.tokens) - 1)} if prompt.is_shared else set()

@@ -1,7 +1,7 @@
 """Sequences: tokens, how many of them are cached, and the blocks that hold those."""
 
 from collections.abc import Container
-from typing import Self, TypeAlias
+from typing import Protocol, Self
 
 from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BLOCK_TOKENS, blocks_for
@@ -10,8 +10,10 @@ from engine_service.cache.prompt import Prompt
 from engine_service.cache.state import RecurrentState
 from engine_service.cache.table import BlockTable
 
-# The live sequences of one request, in the order that they were made.
-Members: TypeAlias = "dict[Sequence, None]"
+
+class Owner(Protocol):
+    # Its live sequences, in the order that they were made.
+    members: "dict[Sequence, None]"
 
 
 class Sequence:
@@ -19,7 +21,7 @@ class Sequence:
     state: RecurrentState | None = None
 
     def __init__(
-        self, members: Members, lane: Lane, prompt: Prompt, tokens: list[int], source: "Sequence | None" = None
+        self, owner: Owner, lane: Lane, prompt: Prompt, tokens: list[int], source: "Sequence | None" = None
     ) -> None:
         self.lane, self.prompt, self.tokens = lane, prompt, tokens
         # The encoder's sequence, whose blocks hold the keys and values for cross-attention.
@@ -29,21 +31,24 @@ class Sequence:
         self.cached = self.writable_until = 0
         # How many of its last tokens are a draft that may be taken back, beyond those whose logits are wanted.
         self.drafted = 0
-        self._members = members
+        self._owner = owner
         self._keys: list[bytes] = []
         # How many of its blocks the pool has been told the keys of.
         self._published = 0
         self._readers = 0
-        members[self] = None
+        owner.members[self] = None
         if source is not None:
             source._readers += 1
+
+    def belongs_to(self, owner: Owner) -> bool:
+        return self in owner.members
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
 
     def fork(self) -> Self:
         """The two share their blocks until one of them writes."""
-        twin = type(self)(self._members, self.lane, self.prompt, self.tokens.copy(), self.source)
+        twin = type(self)(self._owner, self.lane, self.prompt, self.tokens.copy(), self.source)
         twin.tables = [table.fork(self.cached) for table in self.tables]
         twin.cached = twin.writable_until = self.writable_until = self.cached
         twin._keys, twin._published = self._keys.copy(), self._published
@@ -62,9 +67,9 @@ class Sequence:
         self.rewind(0)
 
     def release(self) -> None:
-        if self not in self._members:
+        if self not in self._owner.members:
             return
-        del self._members[self]
+        del self._owner.members[self]
         self.rewind(0)
         if self.source is not None:
             self.source._readers -= 1

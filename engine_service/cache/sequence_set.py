@@ -3,14 +3,14 @@
 from engine_service.cache.lane import Lane
 from engine_service.cache.prompt import Prompt
 from engine_service.cache.recurrent import RecurrentSequence
-from engine_service.cache.sequence import Members, Sequence
+from engine_service.cache.sequence import Sequence
 
 
 class SequenceSet:
     """All the sequences of one request, so that they can be evicted or released together."""
 
     def __init__(self) -> None:
-        self.members: Members = {}
+        self.members: dict[Sequence, None] = {}
 
     def open(self, lane: Lane, prompt: Prompt) -> Sequence:
         source = None
@@ -18,9 +18,9 @@ class SequenceSet:
             source_lane = lane.projector if prompt.source.is_encoded else lane.encoder
             assert source_lane is not None
             known = (other for other in self.members if other.prompt is prompt.source and other.lane is source_lane)
-            source = next(known, None) or Sequence(self.members, source_lane, prompt.source, list(prompt.source.tokens))
+            source = next(known, None) or Sequence(self, source_lane, prompt.source, list(prompt.source.tokens))
         kind = RecurrentSequence if lane.state_blocks else Sequence
-        return kind(self.members, lane, prompt, list(prompt.tokens), source)
+        return kind(self, lane, prompt, list(prompt.tokens), source)
 
     def evict(self) -> None:
         for sequence in self.members:

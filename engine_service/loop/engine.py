@@ -99,7 +99,7 @@ class Engine:
             raise
         except MediaError as failure:
             # The others are planned again.
-            owner = next(share.job for share in plan.shares if failure.sequence in share.job.sequences.members)
+            owner = next(share.job for share in plan.shares if failure.sequence.belongs_to(share.job.sequences))
             return self._fail(owner, failure.error)
         except Exception as error:
             for share in plan.shares:

@@ -23,8 +23,8 @@ def load_model(weights: Weights) -> Model:
         config = weights.checkpoint.text_config
         if ranks > (kv_heads := getattr(config, "num_key_value_heads", config.num_attention_heads)):
             raise StartupError(f"--tensor-parallel is {ranks}; it can be at most the model's {kv_heads} KV heads")
-    model = family.load(weights)
     try:
+        model = family.load(weights)
         for stack in (model.decoder, model.encoder):
             if stack is not None:
                 stack.dry_run()

@@ -87,7 +87,9 @@ def decoder_of(weights: Weights, table: Matrix, blocks: Sequence[Block], last_no
     """Puts the blocks between this table of embeddings and the checkpoint's head."""
     embedding, head = weights.embedding_and_head(table, tied=weights.checkpoint.config.tie_word_embeddings)
     width = weights.checkpoint.text_config.hidden_size
-    return Decoder(kernels=weights.kernels, width=width, embedding=embedding, blocks=blocks, last_norm=last_norm, head=head)
+    return Decoder(
+        kernels=weights.kernels, width=width, embedding=embedding, blocks=blocks, last_norm=last_norm, head=head
+    )
 
 
 @dataclass(kw_only=True)

@@ -169,7 +169,7 @@ def save_tiny(name, folder):
     return save_shape(name, (CAUSAL | GENERIC | ENCODER_DECODER | _OTHERS)[name], folder)
 
 
-def save_shape(name, shape, folder):
+def save_shape(name, shape, folder, adjust=lambda model: None):
     model_type, values, dtype = shape
     config = transformers.AutoConfig.for_model(model_type, **values)
     has_encoder = getattr(config, "is_encoder_decoder", False)
@@ -178,6 +178,7 @@ def save_shape(name, shape, folder):
     model = (transformers.AutoModelForImageTextToText if name == "idefics3" else kind).from_config(config)
     if name == "marian":
         model.final_logits_bias.normal_()
+    adjust(model)
     # The small shard size spreads every model over several files.
     randomize(model).to(dtype).save_pretrained(folder, max_shard_size="100KB")
     byte_level_tokenizer().save_pretrained(folder)

@@ -21,7 +21,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
-    wide = x.float().unflatten(-1, (norm.groups, -1))
+    wide: Tensor = x.float().unflatten(-1, (norm.groups, -1))
     if norm.centered:
         wide = wide - wide.mean(-1, keepdim=True)
     wide = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)).flatten(-2) * norm.weight

@@ -8,7 +8,7 @@ import pytest
 from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BLOCK_TOKENS, BlockPool
 from engine_service.cache.prompt import Prompt, Span
-from engine_service.cache.sequence import SequenceSet
+from engine_service.cache.sequence_set import SequenceSet
 from engine_service.scheduling.job import Job
 from engine_service.scheduling.scheduler import Scheduler
 from tests.support.fake_memory import FakeMemory, check_accounting
