@@ -97,6 +97,8 @@ def _load_resources(model_name: str, settings: EngineSettings) -> Resources:
     tokens = fit_cache(settings, layouts, checkpoint.context_length, kernels.device)
     size = sum(layout.bytes_for(tokens) for layout in layouts)
     logger.info("Preparing a cache of %d tokens (%.2f GB), and the step", tokens, size / 1e9)
+    if state_tokens := layouts[0].state_tokens:
+        logger.info("Each sequence's recurrent state takes the room of %d tokens", state_tokens)
 
     model = loaded.model
     main, draft = ModelRuntime(checkpoint, model, kernels, settings, tokens, followers), None

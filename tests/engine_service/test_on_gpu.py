@@ -18,7 +18,13 @@ def _logprobs(result):
     return torch.tensor([entry.logprob for entry in result.prompt_logprobs])
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "mistral", "gpt2", "t5", "bart", "gemma2", "mixtral", "qwen2-moe"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("llama", "qwen3", "mistral", "gpt2", "t5", "bart", "gemma2"),
+        *("mixtral", "qwen2-moe", "qwen3-next", "nemotron-h", "lfm2"),
+    ],
+)
 def test_float32_gives_the_tokens_of_generate(tiny, name):
     oracle = Oracle(tiny(name))
     cases = [case for case in draw_cases(oracle, name, 24, ["greedy", "beam", "lookup"]) if "seed" not in case[1]]

@@ -37,14 +37,12 @@ def traefik(folder, port, fronts):
 
 
 class Deployment:
-    def __init__(self, stack, tiny, trap, folder):
+    def __init__(self, stack, model, draft, trap, folder):
         plugins = [cluster.PLUGINS, "tests.support.plugins"]
-        settings = {"assistant_model": str(tiny("llama-draft")), "plugin": plugins}
-        self._new_engine = lambda port: stack.enter_context(
-            cluster.engine(tiny("llama"), trap.env, port=port, **settings)
-        )
+        settings = {"assistant_model": str(draft), "plugin": plugins}
+        self._new_engine = lambda port: stack.enter_context(cluster.engine(model, trap.env, port=port, **settings))
         self.engines = [self._new_engine(0) for _ in range(2)]
-        self.fronts = [stack.enter_context(cluster.front(tiny("llama"), *self.engines)) for _ in range(2)]
+        self.fronts = [stack.enter_context(cluster.front(model, *self.engines)) for _ in range(2)]
         port = services.free_port()
         stack.callback(stack.enter_context(traefik(folder, port, self.fronts)).kill)
         self.address = f"127.0.0.1:{port}"
@@ -56,11 +54,11 @@ class Deployment:
         services.wait_until(lambda: all(front.metrics()[link] for front in self.fronts))
 
 
-@pytest.fixture(scope="module")
-def deployment(tiny, trap, tmp_path_factory):
+@pytest.fixture(scope="module", params=["llama", pytest.param("qwen3-next", marks=pytest.mark.slow)])
+def deployment(request, tiny, trap, tmp_path_factory):
     cluster.tool("traefik")
     with ExitStack() as stack:
-        yield Deployment(stack, tiny, trap, tmp_path_factory.mktemp("traefik"))
+        yield Deployment(stack, tiny(request.param), tiny("llama-draft"), trap, tmp_path_factory.mktemp("traefik"))
 
 
 def disturbed(deployment, trap, sent):

@@ -87,3 +87,13 @@ def test_a_real_draft_model():
     ):
         check_drawn_options(client, oracle, ["assistant"], 10)
         assert client.generate("1, 2, 3, 4,", max_new_tokens=20, use_assistant=True).usage.accepted_tokens > 5
+
+
+@pytest.mark.slow
+def test_a_real_granite():
+    name = "ibm-granite/granite-4.0-350m"
+    with services.serve(name, cache_tokens=4096) as address, Client(address) as client:
+        check_drawn_options(client, Oracle(name), ["greedy", "sample", "beam", "lookup"], 8)
+        assert (
+            "Paris" in client.generate([{"role": "user", "content": "The capital of France?"}], max_new_tokens=12).text
+        )

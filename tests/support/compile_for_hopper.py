@@ -9,12 +9,19 @@ from triton.backends.compiler import GPUTarget
 
 from engine_service.kernels.cuda.kernels import CudaKernels
 from engine_service.kernels.operands import Activation, Norm
+from engine_service.kernels.recurrence import Rule
 from tests.support.kernel_cases import ATTENTION_CASES, run_attention, run_linear, run_normalize
 from tests.support.quantized_cases import FORMS, random_quantized
+from tests.support.recurrence_cases import RECURRENCE_CASES, run_recurrence, scan_case
 
 _SHARED_MEMORY_BYTES = 227 * 1024
 # That of DeepSeek-V3.
 _LATENT_SHAPE = {"heads": 128, "head_dim": 576, "latent_dim": 512, "rotates": 64}
+_RECURRENCES = [
+    RECURRENCE_CASES["convolution of some channels"],
+    lambda device: scan_case(device, Rule.DELTA, 2, 1, 128, 128),
+    lambda device: scan_case(device, Rule.MAMBA, 2, 1, 128, 80),
+]
 
 
 def run_quantized(kernels, form, *, inputs, row_counts):
@@ -47,6 +54,9 @@ def main(forms):
     wide = ATTENTION_CASES["wide and shared"] | {"heads": 8, "rotates": 128, "axes": True, "sinks": True}
     run_attention(half, [300], [[300]], spans=[(1, 256)], **wide)
     run_attention(half, [3], [[3]], **ATTENTION_CASES["latent"] | _LATENT_SHAPE)
+    for case in _RECURRENCES:
+        run_recurrence(half, case, [2], [[2]])
+    half.multiply(*torch.zeros(2, 3, 640, dtype=half.dtype), Activation.SIGMOID)
     run_normalize(half, slice(2), 640, "rms")
     run_linear(half, slice(1), activation=Activation.TANH)
     for kernels in (half, int8):

@@ -27,6 +27,9 @@ def test_every_triton_kernel_compiles_for_sm_90():
         "packed_product",
         "embed",
         "reorder",
+        "multiply",
+        "convolve",
+        "scan",
     }
     assert set(done.stdout.split()) == {f"{name}_kernel" for name in names}
 
