@@ -9,27 +9,34 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import baseline, real_sizes, results
+from benchmarks import baseline, families, real_sizes, results
 from benchmarks.checks import WrongOutcomeError
 from benchmarks.comparison import FAILED, compare
 from benchmarks.peers.setup import MissingError, gguf_file
 from benchmarks.report.pages import UNMEASURED, tables, write_report
 from benchmarks.rounds import progress
-from benchmarks.studies import distance, hops, long_beams, machine, mixed, resident, scaling, stall, start
+from benchmarks.studies import beams, distance, hops, machine, mixed, resident, scaling, stall, start
 from benchmarks.systems.catalog import SYSTEMS, TANDEM, System
 from benchmarks.systems.process import REPOSITORY, SystemFailedError
 from benchmarks.theft import Theft
-from benchmarks.workloads import FILE_WORKLOADS, WORKLOADS, Workload
+from benchmarks.workloads import FAMILY_WORKLOADS, FILE_WORKLOADS, WORKLOADS, Workload
 from tandem_client import TandemError
 
-FILE_STUDIES = {"distance": distance, "long-beams": long_beams, "resident": resident, "start": start}
+FILE_STUDIES: dict[str, Any] = {
+    "distance": distance,
+    "long-beams": beams.LONG,
+    "hybrid-beams": beams.ON_HYBRID,
+    "resident": resident,
+    "start": start,
+}
 STUDIES = {"machine": machine, "mixed": mixed, "stall": stall, "hops": hops, "scaling": scaling, **FILE_STUDIES}
 # These choose their own systems. Each takes the rounds, and gives its figures.
 STANDALONE: dict[str, Callable[[int], dict[str, Any]]] = {
     **{name: partial(real_sizes.measure, workload) for name, workload in FILE_WORKLOADS.items()},
+    **{name: partial(families.measure, workload) for name, workload in FAMILY_WORKLOADS.items()},
     **{name: study.measure for name, study in STUDIES.items()},
 }
-GROUPS = {"real-sizes": list(FILE_WORKLOADS), "small-models": list(WORKLOADS)}
+GROUPS = {"real-sizes": list(FILE_WORKLOADS), "families": list(FAMILY_WORKLOADS), "small-models": list(WORKLOADS)}
 
 
 def names_from(known: Collection[str]) -> Callable[[str], list[str]]:
@@ -45,7 +52,7 @@ def names_from(known: Collection[str]) -> Callable[[str], list[str]]:
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     every = [*WORKLOADS, *STANDALONE]
-    described = f"default: {','.join(every)}; or the groups {' and '.join(GROUPS)}"
+    described = f"default: {','.join(every)}; or the groups {', '.join(GROUPS)}"
     parser.add_argument("--workloads", type=names_from([*every, *GROUPS]), default=every, help=described)
     described = f"for small-models; default: {','.join(SYSTEMS)}"
     parser.add_argument("--systems", type=names_from(SYSTEMS), default=list(SYSTEMS), help=described)
@@ -97,6 +104,8 @@ def make_files(names: list[str]) -> bool:
         for name in names:
             if name in FILE_WORKLOADS:
                 real_sizes.set_up(FILE_WORKLOADS[name])
+            elif name in FAMILY_WORKLOADS:
+                families.set_up(FAMILY_WORKLOADS[name])
             elif name in FILE_STUDIES:
                 for model, kind in FILE_STUDIES[name].FILES:
                     gguf_file(model, kind)

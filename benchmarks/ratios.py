@@ -36,6 +36,15 @@ class Ratio:
             return LEVEL
         return FASTER if self.low > 1 else SLOWER
 
+    @property
+    def with_verdict(self) -> str:
+        """Being faster goes without saying."""
+        return str(self) if self.verdict == FASTER else f"{self}, {self.verdict}"
+
+    @property
+    def in_percent(self) -> str:
+        return f"{self.median:.0%} ({self.low:.0%}–{self.high:.0%})"
+
     def __str__(self) -> str:
         return f"{self.median:.2f}× ({self.low:.2f}–{self.high:.2f})"
 

@@ -22,8 +22,15 @@ def set_up(workload: FileWorkload) -> dict[str, Launch]:
 
 def measure(workload: FileWorkload, rounds: int) -> dict[str, Any]:
     launches = set_up(workload)
+    entries, bandwidth = compare(workload, launches, rounds)
+    file_bytes = Path(launches[TANDEM].model).stat().st_size
+    return entries | {"memory": {"bandwidth": bandwidth, "file": file_bytes, "cache": cache_bytes(workload)}}
+
+
+def compare(workload: FileWorkload, launches: dict[str, Launch], rounds: int) -> tuple[dict[str, Any], float]:
+    """Each system's figures, and the memory's bandwidth."""
     with ExitStack() as stack:
-        progress(f"Starting both systems on {launches[TANDEM].model}")
+        progress(f"Starting the systems on {launches[TANDEM].model}")
         systems = {name: stack.enter_context(start_peer(launch)) for name, launch in launches.items()}
         # On both sides of the rounds, since a shared machine's bandwidth drifts.
         before = machine.peaks(samples=1)["bytes"]
@@ -31,8 +38,7 @@ def measure(workload: FileWorkload, rounds: int) -> dict[str, Any]:
         bandwidth = max(before, machine.peaks(samples=1)["bytes"])
     if failed := [name for name, entry in entries.items() if "absent" in entry]:
         raise SystemFailedError(f"no figure from {' or '.join(failed)}")
-    file_bytes = Path(launches[TANDEM].model).stat().st_size
-    return entries | {"memory": {"bandwidth": bandwidth, "file": file_bytes, "cache": cache_bytes(workload)}}
+    return entries, bandwidth
 
 
 def cache_bytes(workload: FileWorkload) -> int:

@@ -7,6 +7,8 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from benchmarks import random_models
+
 # Ordinary English, for scoring.
 PROSE = (Path(__file__).parent / "features" / "prose.txt").read_text()
 
@@ -43,4 +45,5 @@ def encode(model: str, text: str, most_tokens: int = 2**20) -> list[int]:
 
 @cache
 def _tokenizer(model: str) -> Tokenizer:
-    return Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+    source = random_models.TOKENIZER if model in random_models.CONFIGS else model
+    return Tokenizer.from_file(hf_hub_download(source, "tokenizer.json"))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import speech, texts
 from benchmarks.jobs import Job, Outcome
+from benchmarks.random_models import HYBRID, MIXTURE
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -123,3 +124,13 @@ FILE_WORKLOADS = {
         FileWorkload("360m-long-f16", SMOLLM_360M, 1, kind="F16", precision="exact", prompt_tokens=4096),
     )
 }
+FAMILY_WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        FileWorkload("hybrid", HYBRID, 1, kind="Q4_K_M", prompt_tokens=512),
+        FileWorkload("hybrid-batch", HYBRID, 16, kind="Q4_K_M"),
+        FileWorkload("mixture", MIXTURE, 1, kind="Q4_K_M", prompt_tokens=512),
+        FileWorkload("mixture-batch", MIXTURE, 16, kind="Q4_K_M"),
+    )
+}
+GGUF_WORKLOADS = FILE_WORKLOADS | FAMILY_WORKLOADS

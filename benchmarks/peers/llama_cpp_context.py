@@ -1,5 +1,6 @@
 """A llama.cpp context through its C interface: the batches that its server would form."""
 
+import ctypes
 import os
 import platform
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ import numpy as np
 
 # llama.cpp rounds each sequence's cache up to a multiple of this.
 _CACHE_PADDING = 256
+_RECURRENT_ONLY = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
 def load_model(file: str) -> llama_cpp.llama_model_p:
@@ -45,21 +47,35 @@ class Context:
         self._lengths = [0] * sequences
         # The prompts that the cache begins with.
         self.prompts: list[list[int]] = []
+        self._is_hybrid = llama_cpp.llama_model_is_hybrid(model)
+        # Each sequence's recurrent state at the end of its prompt.
+        self._states: dict[int, ctypes.Array[ctypes.c_uint8]] = {}
 
     def read(self, prompts: list[list[int]]) -> list[int]:
         """Starts from an empty cache, and gives each prompt's likeliest next token."""
         llama_cpp.llama_memory_clear(self._memory, False)
-        self.prompts, self._lengths = prompts, [0] * len(prompts)
+        self.prompts, self._lengths, self._states = prompts, [0] * len(prompts), {}
         return [int(logits.argmax()) for logits in self.append(prompts)]
 
     def step(self, tokens: list[int]) -> list[int]:
         return [int(logits.argmax()) for logits in self.append([[token] for token in tokens])]
 
     def rewind(self) -> None:
-        """Forgets what came after the prompts."""
+        """Forgets what came after the prompts. On a hybrid, the first call must come before the first step."""
         self._lengths = [len(prompt) for prompt in self.prompts]
         for sequence, length in enumerate(self._lengths):
-            llama_cpp.llama_memory_seq_rm(self._memory, sequence, length, -1)
+            if self._is_hybrid:
+                self._save_or_restore(sequence)
+            if not llama_cpp.llama_memory_seq_rm(self._memory, sequence, length, -1):
+                raise SystemExit("llama.cpp cannot go back to the end of a prompt")
+
+    def _save_or_restore(self, sequence: int) -> None:
+        if state := self._states.get(sequence):
+            llama_cpp.llama_state_seq_set_data_ext(self._context, state, len(state), sequence, _RECURRENT_ONLY)
+            return
+        size = llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, _RECURRENT_ONLY)
+        state = self._states[sequence] = (ctypes.c_uint8 * size)()
+        llama_cpp.llama_state_seq_get_data_ext(self._context, state, size, sequence, _RECURRENT_ONLY)
 
     def append(self, pieces: list[list[int]], all_logits: bool = False) -> Iterator[np.ndarray]:
         """Takes a piece for each sequence, and yields the logits of its last token. They last until the next yield."""

@@ -51,7 +51,8 @@ class Runner:
         seconds = time.perf_counter() - start
         given = 1 if self._model.config.is_encoder_decoder else ids.shape[1]
         # A streamer is handed the prompt first.
-        return Outcome(seconds, sequences[:, given:].tolist(), arrivals=[[at - start for at in clock.times[1:]]])
+        arrivals = [at - start for at in clock.times[1:]]
+        return Outcome(seconds, sequences[:, given:].tolist(), arrivals=[arrivals] * len(ids))
 
     def _transcribe(self, job: Job) -> Outcome:
         clips = [np.load(path) for path in job.clips]

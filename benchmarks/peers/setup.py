@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock
 from huggingface_hub import snapshot_download
 
+from benchmarks import random_models
 from benchmarks.rounds import progress
 from benchmarks.systems.peer import Launch
 from benchmarks.systems.process import REPOSITORY
@@ -31,8 +32,17 @@ class MissingError(Exception):
     pass
 
 
+def checkpoint(model: str) -> str:
+    """The folder of a hub model, or of one with random weights."""
+    if model not in random_models.CONFIGS:
+        return snapshot_download(model, allow_patterns=_CHECKPOINT_FILES, ignore_patterns=["*/*"])
+    folder = HOME / "models" / model
+    _once(model, _run, sys.executable, "-m", random_models.__name__, model, folder)
+    return str(folder)
+
+
 def gguf_file(model: str, kind: str) -> str:
-    """The file that llama.cpp's own converter and quantizer make of a hub model. `kind` is F16, Q4_K_M, IQ4_XS..."""
+    """The file that llama.cpp's own converter and quantizer make of a model. `kind` is F16, Q4_K_M, IQ4_XS..."""
     kind = kind.upper()
     target = HOME / "models" / f"{model.rpartition('/')[2]}-{kind}.gguf"
     if kind == "F16":
@@ -88,10 +98,9 @@ def _export(commit: str, folder: Path) -> None:
 
 def _convert_to_gguf(model: str, target: Path) -> None:
     _prepare_conversion(target)
-    checkpoint = snapshot_download(model, allow_patterns=_CHECKPOINT_FILES, ignore_patterns=["*/*"])
     # The converter would name the model after its folder, which is a commit's hash.
     flags = ["--outtype", "f16", "--outfile", target, "--model-name", model.rpartition("/")[2]]
-    _run(PYTHON, _llama_cpp_source() / "convert_hf_to_gguf.py", checkpoint, *flags)
+    _run(PYTHON, _llama_cpp_source() / "convert_hf_to_gguf.py", checkpoint(model), *flags)
 
 
 def _quantize(source: str, target: Path, kind: str) -> None:

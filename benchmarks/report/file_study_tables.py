@@ -15,7 +15,7 @@ def distance(figures: dict[str, Any]) -> str:
     return table(["File", "Tokens", "Tandem's default", "llama.cpp, flash attention on", "Off"], rows)
 
 
-def long_beams(figures: dict[str, Any]) -> str:
+def beams(figures: dict[str, Any]) -> str:
     steps = [f"{figure(statistics.median(figures[key]) * 1e3)} ms" for key in ("one", "beams")]
     ratio = Ratio.of(figures["beams"], figures["one"])
     return table(["A step of one sequence", "A step of the beams", "Ratio (spread)"], [[*steps, str(ratio)]])

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from benchmarks.report import file_study_tables, peer_tables, real_size_tables, study_tables
+from benchmarks.report import family_tables, file_study_tables, peer_tables, real_size_tables, study_tables
 from benchmarks.report.markdown import replace_region
 from benchmarks.report.plot import save_plot
 from benchmarks.report.standings import standings
 from benchmarks.results import Results
-from benchmarks.workloads import FILE_WORKLOADS, WORKLOADS
+from benchmarks.workloads import FAMILY_WORKLOADS, FILE_WORKLOADS, GGUF_WORKLOADS, WORKLOADS
 
 UNMEASURED = "Not measured yet: run `make bench`."
 PLOT = "performance.svg"
@@ -16,12 +16,14 @@ PLOT = "performance.svg"
 _WORKLOAD_TABLES = [
     ({*FILE_WORKLOADS}, [real_size_tables.real_sizes, real_size_tables.memory_limit, real_size_tables.same_tokens]),
     ({*WORKLOADS}, [peer_tables.ratios, peer_tables.rates, peer_tables.outputs]),
-    ({*FILE_WORKLOADS, *WORKLOADS}, [peer_tables.flash_attention, peer_tables.versions]),
+    ({*FAMILY_WORKLOADS}, [family_tables.families, family_tables.active_weights_limit]),
+    ({*GGUF_WORKLOADS, *WORKLOADS}, [peer_tables.flash_attention, peer_tables.versions]),
 ]
 _STUDY_TABLES = (study_tables.machine, study_tables.mixed, study_tables.stall, study_tables.hops, study_tables.scaling)
 _FILE_STUDY_TABLES = {
     "distance": file_study_tables.distance,
-    "long-beams": file_study_tables.long_beams,
+    "long-beams": file_study_tables.beams,
+    "hybrid-beams": file_study_tables.beams,
     "resident": file_study_tables.resident,
     "start": file_study_tables.start,
 }

@@ -8,7 +8,7 @@ from benchmarks.report.markdown import NOT_RUN, figure, table
 from benchmarks.report.standings import rates_of, standing, standings
 from benchmarks.results import Results
 from benchmarks.systems.catalog import LLAMA_CPP, PRECISIONS, SYSTEMS
-from benchmarks.workloads import FILE_WORKLOADS, WORKLOADS
+from benchmarks.workloads import GGUF_WORKLOADS, WORKLOADS
 
 
 def conditions(results: Results, names: Iterable[str]) -> str:
@@ -74,7 +74,7 @@ def outputs(results: Results) -> str:
 
 def versions(results: Results) -> str:
     found: dict[str, set[str]] = {}
-    for workload in results.keys() & {*WORKLOADS, *FILE_WORKLOADS}:
+    for workload in results.keys() & {*WORKLOADS, *GGUF_WORKLOADS}:
         for name, entry in results[workload]["figures"].items():
             if "about" in entry:
                 product = SYSTEMS[name].product if workload in WORKLOADS else name
@@ -85,7 +85,7 @@ def versions(results: Results) -> str:
 def flash_attention(results: Results) -> str:
     rows = (
         [workload, system, entry.get("flash_attention", "on; off was not tried")]
-        for workload in (*FILE_WORKLOADS, *WORKLOADS)
+        for workload in (*GGUF_WORKLOADS, *WORKLOADS)
         for system, entry in results.get(workload, {}).get("figures", {}).items()
         if system.startswith(LLAMA_CPP) and "rates" in entry
     )

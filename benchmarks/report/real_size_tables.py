@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.ratios import FASTER, Ratio
+from benchmarks.ratios import Ratio
 from benchmarks.report.markdown import figure, table
 from benchmarks.report.peer_tables import conditions
 from benchmarks.results import Results
@@ -29,8 +29,7 @@ def memory_limit(results: Results) -> str:
         limit = workload.requests * memory["bandwidth"] / (memory["file"] + memory["cache"])
         share = Ratio.of(rates, [limit] * len(rates))
         sizes = [f"{memory[part] / 1e9:.2f}" for part in ("file", "cache")]
-        reached = f"{share.median:.0%} ({share.low:.0%}–{share.high:.0%})"
-        rows.append([workload.name, *sizes, figure(memory["bandwidth"] / 1e9), figure(limit), reached])
+        rows.append([workload.name, *sizes, figure(memory["bandwidth"] / 1e9), figure(limit), share.in_percent])
     heading = ["Workload", "File, GB", "Cache, GB", "Bandwidth, GB/s", "Limit, tokens/s", "Tandem's share (spread)"]
     return table(heading, rows)
 
@@ -46,6 +45,4 @@ def _measured(results: Results) -> Iterator[tuple[FileWorkload, dict[str, Any]]]
 
 def _phase(figures: dict[str, Any], key: str) -> list[str]:
     own, peer = figures[TANDEM][key], figures[LLAMA_CPP][key]
-    ratio = Ratio.of(own, peer)
-    remark = "" if ratio.verdict == FASTER else f", {ratio.verdict}"
-    return [figure(statistics.median(own)), figure(statistics.median(peer)), f"{ratio}{remark}"]
+    return [figure(statistics.median(own)), figure(statistics.median(peer)), Ratio.of(own, peer).with_verdict]

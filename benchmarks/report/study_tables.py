@@ -26,8 +26,7 @@ def machine(results: Results) -> str:
                 limit, unit, a_token, ceiling = "Arithmetic", "GOP/s", work["operations"], peaks[peak]
             share = Ratio.of([rate * a_token for rate in rates], [ceiling] * len(rates))
             reached = f"{figure(share.median * ceiling / 1e9)} {unit}"
-            spread = f"{share.low:.0%}–{share.high:.0%}"
-            rows.append([name, f"`{precision}`", limit, reached, f"{share.median:.0%} ({spread})"])
+            rows.append([name, f"`{precision}`", limit, reached, share.in_percent])
     return (
         f"Memory is read at {figure(peaks['bytes'] / 1e9)} GB/s. Arithmetic peaks at "
         f"{figure(peaks['float32'] / 1e9)} GOP/s in float32 and {figure(peaks['int8'] / 1e9)} GOP/s in int8.\n\n"

@@ -13,6 +13,7 @@ import numpy as np
 
 from benchmarks.jobs import Job, Outcome
 from benchmarks.memory import settled_resident_bytes
+from benchmarks.random_models import HYBRID
 from benchmarks.speech import SAMPLE_RATE
 from benchmarks.systems.process import Process
 from benchmarks.workloads import WHISPER
@@ -20,6 +21,8 @@ from tandem_client import Audio, Client, Result
 
 # Room for a whole workload with no preemption. The default would take much of the memory that the peers need.
 CACHE_TOKENS, SPEECH_CACHE_TOKENS = 8192, 32768
+# A slot of its state takes the room of 1,700 tokens, and a request leaves snapshots too.
+HYBRID_CACHE_TOKENS = 131072
 CALL_TIMEOUT_SECONDS = 900
 
 
@@ -93,9 +96,9 @@ class Tandem:
 
 @contextmanager
 def start_tandem(model: str, precision: str, cache_tokens: int | None = None) -> Iterator[Tandem]:
-    cache_tokens = cache_tokens or (SPEECH_CACHE_TOKENS if model == WHISPER else CACHE_TOKENS)
+    usual = SPEECH_CACHE_TOKENS if model == WHISPER else HYBRID_CACHE_TOKENS if HYBRID in model else CACHE_TOKENS
     with (
-        start_server("serve", model, precision, cache_tokens) as server,
+        start_server("serve", model, precision, cache_tokens or usual) as server,
         Client(server.address, timeout=CALL_TIMEOUT_SECONDS) as client,
     ):
         yield Tandem(server, client)

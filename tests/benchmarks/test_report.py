@@ -44,6 +44,15 @@ RESULTS = {
     | {"processor": "4 cores of Slide Rule"},
     "distance": record({"A-Q4_0": {"tokens": 2000, "tandem": 0.01, "flash_on": 0.03, "flash_off": 0.02}}),
     "long-beams": record({"one": [0.02] * 5, "beams": [0.03] * 5}),
+    "hybrid-beams": record({"one": [0.01] * 5, "beams": [0.018] * 5}),
+    "mixture": record(
+        {
+            "Tandem": timed(120) | {"prompt_rates": [900] * 5},
+            "llama.cpp": timed(150) | {"prompt_rates": [300] * 5, "flash_attention": "on for prompts, on for decoding"},
+            "transformers": timed(10) | {"prompt_rates": [200] * 5},
+            "memory": {"bandwidth": 45e9, "active": 0.3e9},
+        }
+    ),
     "resident": record(
         {"overhead": 3e8, "files": {"A-Q4_0": {"file": 1e9, "cache": 5e7, "steady": 1.4e9, "peak": 1.55e9}}}
     ),
@@ -113,6 +122,9 @@ def root(tmp_path: Path) -> Path:
         "| 1.7b-batch | llama.cpp | on for prompts, off for decoding |",
         "| A-Q4_0 | 2,000 | 0.0100 | 0.0300 | 0.0200 |",
         "| 20.0 ms | 30.0 ms | 1.50× (1.50–1.50) |",
+        "| 10.0 ms | 18.0 ms | 1.80× (1.80–1.80) |",
+        "| mixture | Decoding | 120 | 150 | 0.80× (0.80–0.80), slower | 10.0 | 12.00× (12.00–12.00) |",
+        "| mixture | 0.30 | 45.0 | 150 | 80% (80%–80%) |",
         "| A-Q4_0 | 1,000 MB | 50 MB | 1,400 MB (105%) | 1,550 MB (120%) |",
         "| 6.0 s (5.0–7.0) | 7.0 s (6.0–9.0) |",
     ],
