@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the hub, and reads what both services need of them."""
 
+import copy
 import json
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,6 +20,8 @@ _CONTEXT_KEYS = ("max_target_positions", "max_position_embeddings", "n_positions
 # For models with no table of positions.
 _DEFAULT_CONTEXT = 2048
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
+# The most tokens that one image, or one group of a video's frames, may make. It is what Qwen's checkpoints allow.
+MAX_PICTURE_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,31 @@ class Checkpoint:
     @cached_property
     def text_config(self) -> Any:
         return getattr(self.config, "text_config", None) or self.config
+
+    @cached_property
+    def media_kinds(self) -> frozenset[str]:
+        """Which of image, video and audio its configuration has a tower for, beside a text model."""
+        signs = {"image": "vision_config", "video": "video_token_id", "audio": "audio_config"}
+        kinds = {kind for kind, name in signs.items() if getattr(self.config, name, None) is not None}
+        return frozenset(kinds if "image" in kinds else kinds - {"video"})
+
+    def processor_settings(self, part: str) -> dict[str, Any]:
+        """Newer checkpoints nest every part's settings in one file. Older ones have a file for video at most."""
+        settings: dict[str, Any] = self.read_json("processor_config.json").get(part) or {}
+        if part == "video_processor":
+            settings = settings or self.read_json("video_preprocessor_config.json")
+        return settings or self.read_json("preprocessor_config.json")
+
+    def text_model(self, model_type: str | None = None) -> "Checkpoint":
+        """As if it held nothing but the text model that it nests, and that were of `model_type`."""
+        config = copy.copy(self.text_config)
+        config.model_type = model_type or config.model_type
+        # Older checkpoints state this in the nested configuration, and newer ones in the outer.
+        ties = (getattr(each, "tie_word_embeddings", False) for each in (self.config, config))
+        config.tie_word_embeddings = any(ties)
+        inner = copy.copy(self)
+        vars(inner).update(config=config, text_config=config)
+        return inner
 
     @cached_property
     def context_length(self) -> int:

@@ -52,6 +52,8 @@ def load_vocabulary(checkpoint: Checkpoint, tokenizer: Any) -> Vocabulary:
 def _fingerprint(checkpoint: Checkpoint, ids: dict[str, int]) -> str:
     # Stored ProcessorInputs carry this, so it reads nothing that varies with a library's version.
     media = [checkpoint.read_json(name) for name in ("preprocessor_config.json", "processor_config.json")]
+    if "video" in checkpoint.media_kinds:
+        media.append(checkpoint.read_json("video_preprocessor_config.json"))
     return hashlib.sha256(json.dumps([ids, media], sort_keys=True).encode()).hexdigest()[:32]
 
 

@@ -56,9 +56,7 @@ class PromptReader:
             prompt = self._embeds(message.prompt_embeds, f"{field}.prompt_embeds", most)
         else:
             prompt = Prompt(self._ids(message.prompt_token_ids, f"{field}.prompt_token_ids", most))
-            prompt.spans = image_spans(
-                message.multi_modal_data, prompt.tokens, self._model.images, f"{field}.multi_modal_data"
-            )
+            prompt.spans = image_spans(message.multi_modal_data, prompt.tokens, self._model, f"{field}.multi_modal_data")
         prompt.positions = self._positions(message.position_ids, len(prompt.tokens), f"{field}.position_ids")
         if message.token_type_ids:
             if not self._model.takes_token_types:
@@ -109,7 +107,7 @@ class PromptReader:
 
     def _embeds(self, tensor: pb.Tensor, field: str, most: int) -> Prompt:
         rows: NDArray[Any] = decode_tensor(tensor, field)
-        width = self._model.decoder.width
+        width = self._model.decoder.hidden_size
         if rows.ndim != 2 or rows.shape[1] != width or rows.dtype.kind != "f":
             raise wrong_array(field, rows, f"floats of shape [length, {width}]")
         _check_length(len(rows), field, most)

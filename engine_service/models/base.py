@@ -1,7 +1,8 @@
 """What the runtime asks of a model."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from engine_service.kernels.dry_run import DryRun
 from engine_service.kernels.interface import Kernels, Step
 from engine_service.kernels.paging import PagedRows, RowBuffers
+from tandem.checkpoint import MAX_PICTURE_TOKENS
 
 
 class Stack(ABC):
@@ -18,13 +20,20 @@ class Stack(ABC):
 
     # Of the rows that `embed` gives and `forward` takes.
     width: int
+    media_tower: Callable[[NDArray[Any]], Tensor] | None = None
+
+    @property
+    def hidden_size(self) -> int:
+        """How many of a row's first columns are its embedding. Any others carry what later layers add to it."""
+        return self.width
 
     @abstractmethod
     def embed(self, ids: Tensor) -> Tensor:
         """Returns new rows, which the caller may overwrite."""
 
     def embed_media(self, data: NDArray[Any]) -> Tensor:
-        raise NotImplementedError
+        assert self.media_tower is not None
+        return self.media_tower(data)
 
     def add_positions(self, hidden: Tensor, positions: Tensor) -> Tensor:
         return hidden
@@ -48,12 +57,41 @@ class Stack(ABC):
 
 
 @dataclass(frozen=True)
-class ImageInput:
-    """The model reads square tiles, each in place of a run of placeholder tokens."""
+class Tiles:
+    """Pictures are squares of one size, and each makes one run of tokens."""
 
+    size: int
+    tokens: int
+    may_be_smaller: bool = False
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Pictures have their own sizes, and make a token of each square of `size` pixels a side."""
+
+    size: int
+    max_tokens: int = MAX_PICTURE_TOKENS
+    # In cells.
+    max_side: int = MAX_PICTURE_TOKENS
+    # Whether each line of cells is a run of its own, with another token between it and the next.
+    breaks_lines: bool = False
+    # How many of a video's frames make one picture.
+    frames: int = 1
+    # Whether a token's position is a time, a line and a column.
+    has_axes: bool = False
+    # With this, a video's pictures share their lines and columns, and are set apart by their times alone.
+    positions_a_second: float | None = None
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """The model reads pictures, in place of placeholder tokens. An image or a video is one or more of them."""
+
+    pictures: Tiles | Cells
     token_id: int
-    tile_size: int
-    tokens_per_tile: int
+    video_token_id: int | None = None
+    # Whether each of a picture's tokens attends to the later ones too.
+    is_seen_whole: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,6 +112,10 @@ class Model:
     takes_positions: bool = True
     images: ImageInput | None = None
     audio: AudioInput | None = None
+    # The kinds of media that the checkpoint is made for and that are not served, each with the reason.
+    unserved: Mapping[str, str] = field(default_factory=dict)
+    # A count that grows while media are embedded, which may take longer than a step is allowed.
+    progress: Callable[[], int] = lambda: 0
     # Whether all of its arithmetic is in the kernels, or is otherwise the same for a row in any batch.
     batch_invariant: bool = True
     # For a family that has no tests of its own: tokens, and the logits that transformers' attention gives for them.

@@ -53,7 +53,8 @@ class Embedder:
                 part = slice(start - span.offset, end - span.offset)
                 try:
                     rows = self._embedded(prompt, span)[part] if span.is_media else torch.tensor(span.data[part])
-                    hidden[start - chunk.start : end - chunk.start] = rows.to(hidden)
+                    target = hidden[start - chunk.start : end - chunk.start]
+                    target[:, : rows.shape[1]] = rows.to(hidden)
                 except torch.AcceleratorError:
                     raise
                 except Exception as error:
@@ -69,8 +70,17 @@ class Embedder:
             rows = self._stack.embed_media(span.data)
             if prompt.is_shared and rows.nbytes <= _MEDIA_CACHE_BYTES:
                 self._media[key] = rows
+        if len(rows) < span.length:
+            rows = self._with_line_breaks(rows, prompt.tokens[span.offset : span.end])
         span.embedded[self._lane] = rows
         return rows
+
+    def _with_line_breaks(self, rows: Tensor, tokens: list[int]) -> Tensor:
+        """Tokens that stand among a picture's placeholders keep their own embeddings."""
+        ids = torch.tensor(tokens, dtype=torch.int32, device=rows.device)
+        whole = self._stack.embed(ids)
+        whole[ids == tokens[0]] = rows.to(whole)
+        return whole
 
 
 def _token_types(given: list[int], chunk: Chunk) -> list[int]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from engine_service.cache.pool import BLOCK_TOKENS
+from engine_service.intake.media import picture_modalities
 from engine_service.loop.engine import Engine
 from engine_service.loop.task import Report, Summary
 from engine_service.output.stream import Logprobs
@@ -70,7 +71,7 @@ def _add_summary(response: pb.GenerateResponse, summary: Summary) -> None:
 def describe(engine: Engine) -> generation_pb2.GetModelInfoResponse:
     resources = engine.resources
     checkpoint, model = resources.main.checkpoint, resources.main.model
-    modalities = [inputs_pb2.MODALITY_IMAGE, inputs_pb2.MODALITY_VIDEO] if model.images else []
+    unserved = "; ".join(f"{kind}: {reason}" for kind, reason in model.unserved.items())
     return generation_pb2.GetModelInfoResponse(
         model=checkpoint.name,
         revision=checkpoint.revision,
@@ -78,10 +79,10 @@ def describe(engine: Engine) -> generation_pb2.GetModelInfoResponse:
         is_encoder_decoder=model.encoder is not None,
         context_length=checkpoint.context_length,
         vocab_size=resources.host.vocab_size,
-        hidden_size=model.decoder.width,
-        modalities=[inputs_pb2.MODALITY_AUDIO] if model.audio else modalities,
+        hidden_size=model.decoder.hidden_size,
+        modalities=[inputs_pb2.MODALITY_AUDIO] if model.audio else picture_modalities(model.images),
         defaults=write_config(vars(resources.defaults)),
-        runtime=resources.runtime,
+        runtime=resources.runtime | ({"unserved_media": unserved} if unserved else {}),
         plugins=resources.plugins.names,
         deterministic=resources.deterministic,
         bos_token_id=resources.bos_token_id,

@@ -16,11 +16,12 @@ _WAITING_SHARE = 0.01
 async def wait_for_hang(service: EngineService, thread: threading.Thread, limits: RequestLimits) -> str:
     """Returns what was seen. It counts ticks, so that time for which the whole process was paused is not held."""
     engine, cpu_seconds = service.engine, _cpu_clock(thread)
-    progress, used = (0, 0), 0.0
+    progress, used = (0, 0, 0), 0.0
     stalled = blocked = 0.0
     while True:
         await asyncio.sleep(_TICK_SECONDS)
-        before, progress = progress, (engine.steps, service.deliveries)
+        embedded = sum(each.model.progress() for each in engine.resources.models)
+        before, progress = progress, (engine.steps, service.deliveries, embedded)
         used_before, used = used, cpu_seconds()
         if progress != before or not (service.shared.open_tasks or engine.scheduler.running):
             stalled = blocked = 0.0

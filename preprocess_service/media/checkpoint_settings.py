@@ -6,18 +6,10 @@ from tandem.checkpoint import Checkpoint
 from tandem.errors import StartupError, first_line
 
 
-def processor_settings(checkpoint: Checkpoint, part: str) -> dict[str, Any]:
-    """Newer checkpoints nest every part's settings in one file; older ones have a file for their only part."""
-    settings = checkpoint.read_json("processor_config.json").get(part) or checkpoint.read_json(
-        "preprocessor_config.json"
-    )
+def build_processor(kind: Any, checkpoint: Checkpoint, part: str) -> Any:
+    settings = checkpoint.processor_settings(part)
     if not settings:
         raise StartupError(f"{checkpoint.name} takes media, but has no preprocessor_config.json")
-    return settings
-
-
-def build_processor(kind: Any, checkpoint: Checkpoint, part: str) -> Any:
-    settings = processor_settings(checkpoint, part)
     try:
         return kind.from_dict(settings)
     except Exception as error:

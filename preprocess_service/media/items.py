@@ -1,6 +1,6 @@
 """A media item after processing."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,9 +22,11 @@ class MediaItem:
     modality: "pb.Modality"
     # Shared between requests through the cache, so never written to.
     features: Mapping[str, NDArray[Any]]
-    # The text that replaces the item's placeholder, with one run of image tokens for each tile.
+    # The text that replaces the item's mark.
     expansion: str = ""
-    tiles: int = 0
+    # The token that the model fills with it, and the length of each run of those in the expansion.
+    token_id: int = 0
+    runs: Sequence[int] = ()
     uuid: str | None = None
 
     @property

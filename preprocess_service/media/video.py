@@ -1,8 +1,9 @@
 """Reads a video as a few frames, spread over its length."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -26,23 +27,33 @@ _EXPECTED = "an image such as JPEG, PNG, GIF, WebP or TIFF, or a video such as M
 _MAX_FRAMES_PER_SECOND = 240
 
 
+class Sampling(NamedTuple):
+    """Which of a video's frames a model is shown."""
+
+    fps: float
+    # The most frames.
+    limit: int | None
+    # Gives their indexes in order, from the count of all frames, the seconds, `fps` and the limit.
+    pick: Callable[[int, float, float, int], list[int]]
+
+
 @dataclass(frozen=True)
 class Video:
     seconds: float
-    # Each frame with its time. They are decoded as they are asked for, so only one is ever held at full size.
+    # How many frames it has, and which of them are shown.
+    total: int
+    indexes: list[int]
+    # Each of those with its time. They are decoded as they are asked for, so only one is ever held at full size.
     frames: Iterator[tuple[float, Image.Image]]
 
+    @property
+    def rate(self) -> float:
+        return frame_rate(self.total, self.seconds)
 
-def sample_frames(total: int, seconds: float, fps: float, limit: int) -> list[int]:
-    """The frames that SmolVLM's video processor picks."""
-    count = max(1, min(round(fps * seconds), limit))
-    first, last = 0, total - 1
-    # A long video loses its first and last second, which are often blank.
-    if seconds - 2 > limit * fps:
-        rate = total / seconds
-        if int(rate) < min(last, int(total - rate)):
-            first, last = int(rate), min(last, int(total - rate))
-    return sorted(set(np.linspace(first, last, count, dtype=int).tolist()))
+
+def frame_rate(total: int, seconds: float) -> float:
+    # Seven frames in 0.28 seconds are 25 a second, and not just under that.
+    return float(f"{total / seconds:.12g}")
 
 
 class VideoReader:
@@ -50,16 +61,17 @@ class VideoReader:
         self._settings = settings
 
     @contextmanager
-    def read(self, media: pb.Media, field: str, fps: float, limit: int | None) -> Iterator[Video]:
-        limit = min(limit or self._settings.max_video_frames, self._settings.max_video_frames)
+    def read(self, media: pb.Media, field: str, sampling: Sampling) -> Iterator[Video]:
+        most = self._settings.max_video_frames
+        fps, limit = sampling.fps, min(sampling.limit or most, most)
         if media.HasField("tensor"):
             yield self._read_frames(media.tensor, f"{field}.tensor", fps, limit)
             return
         data, field = media.data, f"{field}.data"
         total, seconds = self._measure(data, field)
         with open_container(data, field, self._settings.max_pixels, _EXPECTED) as container:
-            chosen = sample_frames(total, seconds, fps, limit)
-            yield Video(seconds, self._decode(container, chosen, total / seconds, field))
+            chosen = sampling.pick(total, seconds, fps, limit)
+            yield Video(seconds, total, chosen, self._decode(container, chosen, total / seconds, field))
 
     def _read_frames(self, tensor: pb.Tensor, field: str, fps: float, limit: int) -> Video:
         """The caller has sampled these already, `fps` to a second."""
@@ -68,7 +80,8 @@ class VideoReader:
         if len(frames) > most:
             raise FieldError(f"{field}.shape", f"got {len(frames)} frames; at most {most} are allowed")
         chosen = np.linspace(0, len(frames) - 1, min(limit, len(frames)), dtype=int).tolist()
-        return Video(len(frames) / fps, ((index / fps, Image.fromarray(frames[index])) for index in chosen))
+        timed = ((index / fps, Image.fromarray(frames[index])) for index in chosen)
+        return Video(len(frames) / fps, len(frames), chosen, timed)
 
     def _measure(self, data: bytes, field: str) -> tuple[int, float]:
         """Counts frames and seconds from the packets, and applies every limit, before any decoding."""

@@ -181,7 +181,7 @@ class ChatTemplate:
             else:
                 # Templates from before video was added would drop the part.
                 parts.append({"type": "video"} if "video" in words else {"type": "text", "text": "<video>"})
-        if self._has_media or self._reads_only_parts:
+        if (self._has_media and parts) or self._reads_only_parts:
             return parts or [{"type": "text", "text": message.content}]
         return message.content or "".join(part["text"] for part in parts)
 

@@ -65,7 +65,7 @@ class Preprocessor:
         types = getattr(config, "type_vocab_size", None) or config.vocab_size
         self._reader = TokenReader(config.vocab_size, types, context, longest)
         self._tokenizer = TextTokenizer(tokenizer, longest)
-        self._media = MediaLoader(checkpoint, settings)
+        self._media = MediaLoader(checkpoint, tokenizer, settings)
         vision = self._media.vision
         self._placeholders = Placeholders(vision, self._tokenizer) if vision else None
         self._chat = ChatTemplate(checkpoint, tokenizer, settings.chat_template, longest, takes_parts=bool(vision))
@@ -247,7 +247,7 @@ class Preprocessor:
         for source in media:
             items.append(self._media.load(source.message, source.field, options.media, salt))
             if room and self._media.vision:
-                needed = sum(each.tiles for each in items) * self._media.vision.tile_tokens
+                needed = sum(sum(each.runs) for each in items)
                 if needed > room.tokens:
                     raise room.overflow(source.field, f"{needed} tokens of media up to this item")
         return items
@@ -264,6 +264,8 @@ class Preprocessor:
         return tokens
 
     def _finish(self, tokens: Tokens, items: list[MediaItem], field: str, options: _Options) -> _Source:
+        if self._placeholders:
+            self._placeholders.check_none_stray(tokens.ids, items, field)
         if options.cut:
             tokens.truncate(options.cut)
         self._room.check(len(tokens.ids), field)

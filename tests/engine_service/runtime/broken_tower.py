@@ -1,8 +1,8 @@
 """A plugin that makes the vision tower raise on a white tile."""
 
-from engine_service.models.families.smolvlm import VisionTower
+from engine_service.models.towers.smolvlm import SmolVlm
 
 
 def register(_plugins):
-    embed = VisionTower.__call__
-    VisionTower.__call__ = lambda self, tile: 1 / 0 if tile.min() == 255 else embed(self, tile)
+    embed = SmolVlm.embed
+    SmolVlm.embed = lambda self, tile: 1 / 0 if tile.min() == 255 else embed(self, tile)

@@ -12,7 +12,7 @@ from transformers.models.smolvlm.processing_smolvlm import SmolVLMProcessor
 from transformers.models.smolvlm.video_processing_smolvlm import SmolVLMVideoProcessor
 from transformers.video_utils import VideoMetadata
 
-from preprocess_service.media.video import sample_frames
+from preprocess_service.media.vision.smolvlm import sample_frames
 from tandem.tensors import decode_tensor, encode_tensor
 from tests.preprocess_service.helpers import SMOLVLM, preprocess, refused
 from tests.preprocess_service.media_files import audio_file, image_file, picture, tones, video_file

@@ -1,0 +1,117 @@
+"""A checkpoint that nests a text model among towers: the text model's own family serves that, and a tower is added."""
+
+import dataclasses
+import importlib
+import logging
+import pkgutil
+from pathlib import Path
+
+from torch import Tensor
+
+from engine_service.kernels.quantized import Matrix
+from engine_service.models import towers
+from engine_service.models.base import Model
+from engine_service.models.registry import FAMILIES, Family
+from engine_service.models.towers.base import TOWERS, find_module
+from engine_service.weights.reader import Weights
+from engine_service.weights.source import WeightSource
+from tandem.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+for _module in pkgutil.iter_modules(towers.__path__):
+    importlib.import_module(f"{towers.__name__}.{_module.name}")
+
+# These have no tower here. Given only text, they compute just what their text model does, which not all others do.
+TEXT_ONLY = (
+    *("llava", "llava_next", "llava_next_video", "llava_onevision", "video_llava", "vipllava"),
+    *("deepseek_vl", "got_ocr2", "idefics2", "internvl", "lfm2_vl", "lighton_ocr", "qwen2_vl", "video_llama_3"),
+    *("audioflamingo3", "glmasr", "qwen2_audio", "voxtral"),
+)
+# The outer model applies the head itself, and so would leave out another text model's scaling or capping of logits.
+_PLAIN_HEADS = ("llama", "mistral", "ministral", "ministral3", "mixtral", "qwen2", "qwen3", "qwen3_moe", "lfm2")
+# Where releases of transformers have kept the text model's body.
+_BODIES = (
+    *("model.language_model.model", "model.language_model", "language_model.model.model", "language_model.model"),
+    *("language_model", "model.text_model", "text_model", "model"),
+)
+_HEADS = ("lm_head", "language_model.lm_head", "model.language_model.lm_head")
+
+
+def nesting_family(checkpoint: Checkpoint, generic: Family) -> Family | None:
+    """None unless the checkpoint is of a type that nests a text model which can be served."""
+    model_type, text_type = checkpoint.config.model_type, checkpoint.text_config.model_type
+    if model_type not in (*TOWERS, *TEXT_ONLY):
+        return None
+    is_own = text_type == f"{model_type}_text" and text_type in FAMILIES
+    if not is_own and text_type not in _PLAIN_HEADS:
+        return None
+    text = FAMILIES.get(text_type, generic)
+    return Family(lambda weights: _add_tower(text.load(_text_weights(weights)), weights), text.splits)
+
+
+def _text_weights(weights: Weights) -> Weights:
+    checkpoint = weights.checkpoint.text_model()
+    if weights.checkpoint.config.model_type == "gemma3":
+        # Gemma 3 with a tower never caps its logits.
+        checkpoint.config.final_logit_softcapping = None
+    return dataclasses.replace(weights, checkpoint=checkpoint, source=_TextSource(weights.source))
+
+
+def _add_tower(model: Model, weights: Weights) -> Model:
+    checkpoint, kind = weights.checkpoint, TOWERS.get(weights.checkpoint.config.model_type)
+    unserved = dict.fromkeys(sorted(checkpoint.media_kinds), f"Tandem has no such tower for {checkpoint.config.model_type}")
+    if kind is not None and "image" in unserved:
+        if fault := _fault(weights, kind.name):
+            unserved |= {name: fault for name in unserved if name != "audio"}
+        else:
+            model = dataclasses.replace(model, decoder=kind.adapt(model.decoder, weights))
+            # Only the first rank embeds.
+            if weights.shard.rank == 0:
+                tower, images = kind(weights), kind.reads(checkpoint.config)
+                model.decoder.media_tower = tower
+                model = dataclasses.replace(model, images=images, progress=lambda: tower.progress)
+                del unserved["image"]
+                if images.video_token_id is not None:
+                    unserved.pop("video", None)
+    if weights.shard.rank == 0:
+        for name, reason in unserved.items():
+            logger.warning("%s is served without %s input: %s", checkpoint.name, name, reason)
+    return dataclasses.replace(model, unserved=unserved)
+
+
+def _fault(weights: Weights, tower: str) -> str | None:
+    """Why a tower that is built in cannot run."""
+    checkpoint = weights.checkpoint
+    if find_module(weights, tower) is None:
+        return f"its weights lack {tower}"
+    if not checkpoint.processor_settings("image_processor"):
+        return "it has no preprocessor_config.json"
+    if checkpoint.config.image_token_id >= checkpoint.text_config.vocab_size:
+        return "its image token is outside its vocabulary"
+    return None
+
+
+class _TextSource(WeightSource):
+    """The text model's tensors, under the names that it has when it is saved alone."""
+
+    def __init__(self, whole: WeightSource) -> None:
+        self._whole, self.stored_bytes, self.is_quantized = whole, whole.stored_bytes, whole.is_quantized
+        body = next((each for each in _BODIES if f"{each}.embed_tokens.weight" in whole.places), "model")
+        renamed = {f"{body}.": "model."} | {f"{head}.": "lm_head." for head in _HEADS}
+        self._stored_names = {
+            new + name.removeprefix(old): name
+            for old, new in renamed.items()
+            for name in whole.places
+            if name.startswith(old)
+        }
+        self.places = {name: whole.places[stored] for name, stored in self._stored_names.items()}
+
+    def read(self, name: str) -> Matrix:
+        return self._whole.read(self._stored_names[name])
+
+    def _names_in(self, file: Path) -> list[str]:
+        return self._whole._names_in(file)
+
+    def _read(self, file: Path, name: str) -> Tensor:
+        return self._whole._read(file, name)

@@ -1,0 +1,55 @@
+"""Mistral 3: Pixtral's encoder, whose patches are then merged in small squares."""
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine_service.models.base import Cells, ImageInput
+from engine_service.models.towers.base import CLIP_DEVIATION, CLIP_MEAN, Tower, tower
+from engine_service.weights.reader import Weights
+
+
+@tower("mistral3")
+class Mistral3(Tower):
+    name = "vision_tower"
+    usual_colours = (CLIP_MEAN, CLIP_DEVIATION)
+
+    def __init__(self, weights: Weights) -> None:
+        from transformers.models.mistral3.modeling_mistral3 import Mistral3MultiModalProjector
+        from transformers.models.pixtral.modeling_pixtral import PixtralVisionModel
+
+        super().__init__(weights)
+        vision = self._vision_config()
+        if vision.model_type != "pixtral":
+            raise weights.refusal(f"its vision model is {vision.model_type}, not pixtral")
+        self._encoder = self._load(self.name, lambda: PixtralVisionModel(vision))
+        self._projector = self._load("multi_modal_projector", lambda: Mistral3MultiModalProjector(self._config))
+        # The projector reads what these layers give. The first is the input of the encoder's blocks.
+        chosen, count = self._config.vision_feature_layer, vision.num_hidden_layers + 1
+        chosen = [chosen] if isinstance(chosen, int) else chosen
+        if not all(-count <= layer < count for layer in chosen):
+            raise weights.refusal(f"its vision_feature_layer is {chosen}, but its tower has {count - 1} layers")
+        self._feature_layers = [layer % count for layer in chosen]
+
+    @staticmethod
+    def reads(config: Any) -> ImageInput:
+        cell = config.vision_config.patch_size * config.spatial_merge_size
+        return ImageInput(Cells(cell, breaks_lines=True), config.image_token_id)
+
+    def embed(self, picture: NDArray[Any]) -> Tensor:
+        # The encoder's own forward pass would make a mask of patches by patches, 600 MB for a large image.
+        encoder = self._encoder
+        patches = encoder.patch_conv(self._pixels(picture)[None])
+        places = torch.cartesian_prod(*(torch.arange(side, device=patches.device) for side in patches.shape[2:]))
+        hidden = encoder.ln_pre(patches.flatten(2).mT)
+        rotation = encoder.rotary_emb(hidden, places)
+        features = {0: hidden}
+        for layer, block in enumerate(encoder.transformer.layers[: max(self._feature_layers)], start=1):
+            hidden = block(hidden, None, position_embeddings=rotation)
+            if layer in self._feature_layers:
+                features[layer] = hidden
+        joined = torch.cat([features[layer][0] for layer in self._feature_layers], dim=1)
+        rows: Tensor = self._projector(joined, [picture.shape[:2]])
+        return rows

@@ -1,0 +1,1 @@
+"""Prepares images and video: one file for each family."""
