@@ -5,6 +5,7 @@ import pkgutil
 
 from engine_service.models import families, generic
 from engine_service.models.base import Model
+from engine_service.models.multimodal import nesting_family
 from engine_service.models.registry import FAMILIES, Family
 from engine_service.weights.reader import Weights
 from tandem.errors import StartupError
@@ -15,7 +16,8 @@ for _module in pkgutil.iter_modules(families.__path__):
 
 def load_model(weights: Weights) -> Model:
     model_type, ranks = weights.checkpoint.config.model_type, weights.shard.ranks
-    family = FAMILIES.get(model_type, Family(generic.load, splits=False))
+    any_other = Family(generic.load, splits=False)
+    family = nesting_family(weights.checkpoint, any_other) or FAMILIES.get(model_type, any_other)
     if ranks > 1:
         if not family.splits:
             splitting = ", ".join(name for name, other in FAMILIES.items() if other.splits)

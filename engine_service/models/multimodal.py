@@ -12,7 +12,7 @@ from engine_service.kernels.quantized import Matrix
 from engine_service.models import towers
 from engine_service.models.base import Model
 from engine_service.models.registry import FAMILIES, Family
-from engine_service.models.towers.base import TOWERS, find_module
+from engine_service.models.towers.base import TOWERS, Tower, find_module
 from engine_service.weights.reader import Weights
 from engine_service.weights.source import WeightSource
 from tandem.checkpoint import Checkpoint
@@ -62,7 +62,7 @@ def _add_tower(model: Model, weights: Weights) -> Model:
     checkpoint, kind = weights.checkpoint, TOWERS.get(weights.checkpoint.config.model_type)
     unserved = dict.fromkeys(sorted(checkpoint.media_kinds), f"Tandem has no such tower for {checkpoint.config.model_type}")
     if kind is not None and "image" in unserved:
-        if fault := _fault(weights, kind.name):
+        if fault := _fault(weights, kind):
             unserved |= {name: fault for name in unserved if name != "audio"}
         else:
             model = dataclasses.replace(model, decoder=kind.adapt(model.decoder, weights))
@@ -80,12 +80,12 @@ def _add_tower(model: Model, weights: Weights) -> Model:
     return dataclasses.replace(model, unserved=unserved)
 
 
-def _fault(weights: Weights, tower: str) -> str | None:
+def _fault(weights: Weights, kind: type[Tower]) -> str | None:
     """Why a tower that is built in cannot run."""
     checkpoint = weights.checkpoint
-    if find_module(weights, tower) is None:
-        return f"its weights lack {tower}"
-    if not checkpoint.processor_settings("image_processor"):
+    if find_module(weights, kind.name) is None:
+        return f"its weights lack {kind.name}"
+    if kind.needs_settings and not checkpoint.processor_settings("image_processor"):
         return "it has no preprocessor_config.json"
     if checkpoint.config.image_token_id >= checkpoint.text_config.vocab_size:
         return "its image token is outside its vocabulary"

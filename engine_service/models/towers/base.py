@@ -28,6 +28,8 @@ class Tower(ABC):
     name: ClassVar[str]
     # The mean and deviation of its pixels, where the checkpoint's processor states none.
     usual_colours: ClassVar[tuple[Colours, Colours]] = (0.5, 0.5)
+    # Whether a checkpoint with no processor at all is served for text only.
+    needs_settings: ClassVar[bool] = True
 
     def __init__(self, weights: Weights) -> None:
         self._weights, self._kernels, self._config = weights, weights.kernels, weights.checkpoint.config

@@ -18,6 +18,7 @@ _CLASS_PREFIXES = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
 @tower(*_CLASS_PREFIXES)
 class SmolVlm(Tower):
     name = "vision_model"
+    needs_settings = False
 
     def __init__(self, weights: Weights) -> None:
         super().__init__(weights)
