@@ -89,10 +89,9 @@ class Checkpoint:
             settings = settings or self.read_json("video_preprocessor_config.json")
         return settings or self.read_json("preprocessor_config.json")
 
-    def text_model(self, model_type: str | None = None) -> "Checkpoint":
-        """As if it held nothing but the text model that it nests, and that were of `model_type`."""
+    def text_model(self) -> "Checkpoint":
+        """As if it held nothing but the text model that it nests."""
         config = copy.copy(self.text_config)
-        config.model_type = model_type or config.model_type
         # Older checkpoints state this in the nested configuration, and newer ones in the outer.
         ties = (getattr(each, "tie_word_embeddings", False) for each in (self.config, config))
         config.tie_word_embeddings = any(ties)

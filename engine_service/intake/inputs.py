@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine_service.cache.prompt import Prompt, Span, digest, private_scope
+from engine_service.intake.axes import place_on_axes
 from engine_service.intake.media import audio_span, image_spans, wrong_array
+from engine_service.models.base import Cells
 from engine_service.options.options import Options
 from engine_service.options.ranges import check_ids
 from engine_service.resources import Resources
@@ -56,8 +58,14 @@ class PromptReader:
             prompt = self._embeds(message.prompt_embeds, f"{field}.prompt_embeds", most)
         else:
             prompt = Prompt(self._ids(message.prompt_token_ids, f"{field}.prompt_token_ids", most))
-            prompt.spans = image_spans(message.multi_modal_data, prompt.tokens, self._model, f"{field}.multi_modal_data")
+            prompt.spans = image_spans(
+                message.multi_modal_data, prompt.tokens, self._model, f"{field}.multi_modal_data"
+            )
         prompt.positions = self._positions(message.position_ids, len(prompt.tokens), f"{field}.position_ids")
+        pictures = self._model.images.pictures if self._model.images else None
+        # As in generate(), positions that are given hold for every axis.
+        if message.multi_modal_data and isinstance(pictures, Cells) and pictures.has_axes and not message.position_ids:
+            place_on_axes(prompt, message.multi_modal_data, pictures, most - 1, f"{field}.multi_modal_data")
         if message.token_type_ids:
             if not self._model.takes_token_types:
                 raise FieldError(f"{field}.token_type_ids", "are set, but this model takes none")

@@ -86,7 +86,8 @@ def _spans(item: pb.MultiModalData, images: ImageInput, field: str) -> list[Span
         own = given[number * len(runs) : (number + 1) * len(runs)]
         if any(later.offset != earlier.offset + earlier.length + 1 for earlier, later in pairwise(own)):
             raise FieldError(f"{field}.placeholders", "must have exactly one token between the lines of an image")
-        spans.append(Span(own[0].offset, sum(runs) + len(runs) - 1, picture, is_media=True))
+        length = sum(runs) + len(runs) - 1
+        spans.append(Span(own[0].offset, length, picture, is_media=True, is_bidirectional=images.is_seen_whole))
     return spans
 
 

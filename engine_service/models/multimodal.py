@@ -25,7 +25,17 @@ for _module in pkgutil.iter_modules(towers.__path__):
 # These have no tower here. Given only text, they compute just what their text model does, which not all others do.
 TEXT_ONLY = (
     *("llava", "llava_next", "llava_next_video", "llava_onevision", "video_llava", "vipllava"),
-    *("deepseek_vl", "got_ocr2", "idefics2", "internvl", "lfm2_vl", "lighton_ocr", "qwen2_vl", "video_llama_3"),
+    *(
+        "deepseek_vl",
+        "gemma4",
+        "got_ocr2",
+        "idefics2",
+        "internvl",
+        "lfm2_vl",
+        "lighton_ocr",
+        "qwen2_vl",
+        "video_llama_3",
+    ),
     *("audioflamingo3", "glmasr", "qwen2_audio", "voxtral"),
 )
 # The outer model applies the head itself, and so would leave out another text model's scaling or capping of logits.
@@ -60,12 +70,14 @@ def _text_weights(weights: Weights) -> Weights:
 
 def _add_tower(model: Model, weights: Weights) -> Model:
     checkpoint, kind = weights.checkpoint, TOWERS.get(weights.checkpoint.config.model_type)
-    unserved = dict.fromkeys(sorted(checkpoint.media_kinds), f"Tandem has no such tower for {checkpoint.config.model_type}")
+    unserved = dict.fromkeys(
+        sorted(checkpoint.media_kinds), f"Tandem has no such tower for {checkpoint.config.model_type}"
+    )
     if kind is not None and "image" in unserved:
         if fault := _fault(weights, kind):
             unserved |= {name: fault for name in unserved if name != "audio"}
         else:
-            model = dataclasses.replace(model, decoder=kind.adapt(model.decoder, weights))
+            model = dataclasses.replace(model, decoder=kind.adapt(model.decoder, checkpoint.config))
             # Only the first rank embeds.
             if weights.shard.rank == 0:
                 tower, images = kind(weights), kind.reads(checkpoint.config)

@@ -11,7 +11,6 @@ import torch
 import transformers
 from PIL import Image
 from transformers.models.gemma4.processing_gemma4 import Gemma4Processor
-from transformers.models.pixtral.processing_pixtral import PixtralProcessor
 from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata
 
@@ -86,17 +85,16 @@ class _OverPillow(BaseVideoProcessor):
         return [torch.tensor(np.asarray(video)).movedim(-1, 1) for video in videos]
 
 
-def _video_processor(family, name):
-    """Its module imports torchvision at the top, for annotations alone."""
+def _import(name):
+    """A module that imports torchvision at its top, for steps that are not taken here."""
     stand_ins = [".".join(("torchvision", "transforms", "v2", "functional")[:depth]) for depth in range(1, 5)]
     stand_ins = [] if transformers.utils.is_torchvision_available() else stand_ins
     sys.modules.update(dict.fromkeys(stand_ins, mock.Mock()))
     try:
-        module = importlib.import_module(f"transformers.models.{family}.video_processing_{family}")
+        return importlib.import_module(f"transformers.models.{name}")
     finally:
         for each in stand_ins:
             del sys.modules[each]
-    return type(name, (getattr(module, name), _OverPillow), {})
 
 
 def _images(folder, family, name):
@@ -115,11 +113,13 @@ def _tokenizer(folder, **named):
 
 def _mistral3(folder):
     settings = json.loads((folder / "processor_config.json").read_text())
-    return PixtralProcessor(_images(folder, "pixtral", "Pixtral"), _tokenizer(folder), **settings)
+    kind = _import("pixtral.processing_pixtral").PixtralProcessor
+    return kind(_images(folder, "pixtral", "Pixtral"), _tokenizer(folder), **settings)
 
 
 def _qwen(video_family, video_name, name, folder):
-    videos = _video_processor(video_family, video_name).from_pretrained(folder)
+    theirs = getattr(_import(f"{video_family}.video_processing_{video_family}"), video_name)
+    videos = type(video_name, (theirs, _OverPillow), {}).from_pretrained(folder)
     parts = {"image_processor": _images(folder, "qwen2_vl", "Qwen2VL"), "video_processor": videos}
     return _processor(getattr(transformers, name), tokenizer=_tokenizer(folder), **parts)
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from engine_service.kernels.interface import Kernels
 from engine_service.models.adapters import KernelLinear, use_kernels
-from engine_service.models.base import ImageInput, Stack
+from engine_service.models.base import ImageInput, Stack, Tiles
+from engine_service.models.stacks import Decoder
 from engine_service.weights.reader import Weights
-from tandem.errors import first_line
 
 Colours = float | tuple[float, float, float]
 CLIP_MEAN, CLIP_DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -41,9 +41,14 @@ class Tower(ABC):
     @abstractmethod
     def reads(config: Any) -> ImageInput: ...
 
-    @staticmethod
-    def adapt(decoder: Stack, weights: Weights) -> Stack:
-        """For a tower that gives the decoder more than embeddings. Every tensor-parallel rank calls it."""
+    @classmethod
+    def adapt(cls, decoder: Stack, config: Any) -> Stack:
+        """Makes the text model ready for the tower's rows. Every tensor-parallel rank calls it."""
+        images = cls.reads(config)
+        if images.is_seen_whole:
+            assert isinstance(decoder, Decoder)
+            pictures = images.pictures
+            decoder.longest_span = pictures.tokens if isinstance(pictures, Tiles) else pictures.max_tokens
         return decoder
 
     @abstractmethod
@@ -91,7 +96,7 @@ class Tower(ABC):
         try:
             module.load_state_dict({key: part.tensor(key) for key in keys}, assign=True)
         except RuntimeError as error:
-            reason = first_line(RuntimeError(str(error).splitlines()[-1].strip()))
+            reason = str(error).splitlines()[-1].strip()
             raise part.refusal(f"the shapes of its {name} do not match its config.json: {reason}") from error
         for parent in list(module.modules()):
             for key, child in list(parent.named_children()):

@@ -26,12 +26,12 @@ class Mistral3(Tower):
             raise weights.refusal(f"its vision model is {vision.model_type}, not pixtral")
         self._encoder = self._load(self.name, lambda: PixtralVisionModel(vision))
         self._projector = self._load("multi_modal_projector", lambda: Mistral3MultiModalProjector(self._config))
-        # The projector reads what these layers give. The first is the input of the encoder's blocks.
+        # The projector reads what one layer gives, where the first is the input of the encoder's blocks.
         chosen, count = self._config.vision_feature_layer, vision.num_hidden_layers + 1
-        chosen = [chosen] if isinstance(chosen, int) else chosen
-        if not all(-count <= layer < count for layer in chosen):
-            raise weights.refusal(f"its vision_feature_layer is {chosen}, but its tower has {count - 1} layers")
-        self._feature_layers = [layer % count for layer in chosen]
+        layer, *others = [chosen] if isinstance(chosen, int) else chosen
+        if others or not -count <= layer < count:
+            raise weights.refusal(f"its vision_feature_layer is {chosen}; it must be one of {count} layers")
+        self._blocks = self._encoder.transformer.layers[: layer % count]
 
     @staticmethod
     def reads(config: Any) -> ImageInput:
@@ -45,11 +45,7 @@ class Mistral3(Tower):
         places = torch.cartesian_prod(*(torch.arange(side, device=patches.device) for side in patches.shape[2:]))
         hidden = encoder.ln_pre(patches.flatten(2).mT)
         rotation = encoder.rotary_emb(hidden, places)
-        features = {0: hidden}
-        for layer, block in enumerate(encoder.transformer.layers[: max(self._feature_layers)], start=1):
+        for block in self._blocks:
             hidden = block(hidden, None, position_embeddings=rotation)
-            if layer in self._feature_layers:
-                features[layer] = hidden
-        joined = torch.cat([features[layer][0] for layer in self._feature_layers], dim=1)
-        rows: Tensor = self._projector(joined, [picture.shape[:2]])
+        rows: Tensor = self._projector(hidden[0], [picture.shape[:2]])
         return rows

@@ -47,9 +47,8 @@ class Qwen(Tower):
         )
         return ImageInput(cells, config.image_token_id, config.video_token_id)
 
-    @staticmethod
-    def adapt(decoder: Stack, weights: Weights) -> Stack:
-        config = weights.checkpoint.config
+    @classmethod
+    def adapt(cls, decoder: Stack, config: Any) -> Stack:
         # Qwen3.5's configuration has the setting too, but not its tower.
         if config.model_type not in ("qwen3_vl", "qwen3_vl_moe"):
             return decoder

@@ -70,7 +70,9 @@ class VisionProcessor(ABC):
             raise UnfitError(f"it is {width} x {height} once prepared; each side must be a multiple of {cell}")
         tokens = height * width // cell**2
         if tokens > MAX_PICTURE_TOKENS:
-            raise UnfitError(f"at {width} x {height} it makes {tokens} tokens; at most {MAX_PICTURE_TOKENS} are allowed")
+            raise UnfitError(
+                f"at {width} x {height} it makes {tokens} tokens; at most {MAX_PICTURE_TOKENS} are allowed"
+            )
         if tokens * pictures > (context := self._checkpoint.context_length):
             raise UnfitError(f"at {width} x {height} it makes {tokens * pictures} tokens, for a context of {context}")
         return tokens

@@ -14,8 +14,8 @@ def slow(*names):
     return [pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
-FAMILIES = ["mistral3"]
-TWINS = []
+FAMILIES = ["mistral3", "qwen2.5-vl", "qwen3-vl", "gemma3-vision"]
+TWINS = ["qwen3-vl-moe"]
 MODES = [
     {},
     {"do_sample": True, "seed": 5},
@@ -70,7 +70,9 @@ def test_the_same_bits_when_chunked_preempted_and_found_in_the_cache(tiny, name)
     # The last differs from the first in its pixels alone.
     inputs = [prompts.ours(parts) for parts in [*scenes(name), ["the quick ", noise(33, 50, seed=9), " brown fox"]]]
     modes = [{}, {"num_beams": 2}, {"use_assistant": True}]
-    cases = [(each, {"max_new_tokens": 70, "eos_token_id": [], "logprobs": 2, **mode}) for each in inputs for mode in modes]
+    cases = [
+        (each, {"max_new_tokens": 70, "eos_token_id": [], "logprobs": 2, **mode}) for each in inputs for mode in modes
+    ]
     with start_engine(folder, no_prefix_cache=True, threads=1, eager=True, **settings) as engine:
         alone = answers(engine.generate(prompt, **options) for prompt, options in cases)
     assert alone[0] != alone[6]

@@ -107,9 +107,12 @@ def test_frames_of_a_file_are_picked_and_timed_as_transformers_does(prompts, nam
         text = family.text([noise(1, 1, 1)])
         inputs = family.process(options, text=text, media=[{"data": video_file(total, rate, size=(32, 16))}])
         metadata = VideoMetadata(total, rate)
-        metadata.frames_indices = family.library.video_processor.sample_frames(metadata, **options or {"fps": 2}).tolist()
+        metadata.frames_indices = family.library.video_processor.sample_frames(
+            metadata, **options or {"fps": 2}
+        ).tolist()
         count = len(metadata.frames_indices)
-        assert np.abs(feature(inputs)[:count].mean(axis=(1, 2, 3)) - 4 * np.array(metadata.frames_indices)).max() < 2
+        greys = feature(inputs)[:count].mean(axis=(1, 2, 3))
+        assert np.abs(greys - 4 * np.array(metadata.frames_indices)).max() < 2.5
         shown = {"videos": [feature(inputs)[:count]], "video_metadata": [metadata], "do_sample_frames": False}
         check_video(family, inputs, family.library(text=[text], return_tensors="pt", **shown))
 

@@ -35,12 +35,12 @@ _GEMMA4_TEXT = _GEMMA_TEXT | {"global_head_dim": 24, "vocab_size_per_layer_input
 
 SHAPES = {
     "mistral3": ("mistral3", _MISTRAL3, torch.bfloat16),
-    # Its text model has no family, and its projector reads two layers of the tower.
+    # Its text model has no family, and its projector reads an inner layer of the tower.
     "ministral3-vision": (
         "mistral3",
         _MISTRAL3
         | {"text_config": _TEXT | {"model_type": "ministral3", "head_dim": 12}, "tie_word_embeddings": False}
-        | {"vision_feature_layer": [0, -2], "multimodal_projector_bias": True},
+        | {"vision_feature_layer": -2, "multimodal_projector_bias": True},
         torch.float32,
     ),
     "qwen2.5-vl": (
@@ -124,7 +124,7 @@ _TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: "
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
     "{% if part.type == 'image' %}IMAGE{% elif part.type == 'video' %}VIDEO{% else %}{{ part.text }}{% endif %}"
-    "{% endfor %}{% endif %}\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+    "{% endfor %}{% endif %}{{ '\n' }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
 _QWEN_CUTS = {"patch_size": 4, "merge_size": 2, "temporal_patch_size": 2}
 _PROCESSOR_FILES = {
