@@ -25,17 +25,7 @@ for _module in pkgutil.iter_modules(towers.__path__):
 # These have no tower here. Given only text, they compute just what their text model does, which not all others do.
 TEXT_ONLY = (
     *("llava", "llava_next", "llava_next_video", "llava_onevision", "video_llava", "vipllava"),
-    *(
-        "deepseek_vl",
-        "gemma4",
-        "got_ocr2",
-        "idefics2",
-        "internvl",
-        "lfm2_vl",
-        "lighton_ocr",
-        "qwen2_vl",
-        "video_llama_3",
-    ),
+    *("deepseek_vl", "got_ocr2", "idefics2", "internvl", "lfm2_vl", "lighton_ocr", "qwen2_vl", "video_llama_3"),
     *("audioflamingo3", "glmasr", "qwen2_audio", "voxtral"),
 )
 # The outer model applies the head itself, and so would leave out another text model's scaling or capping of logits.
@@ -61,10 +51,8 @@ def nesting_family(checkpoint: Checkpoint, generic: Family) -> Family | None:
 
 
 def _text_weights(weights: Weights) -> Weights:
-    checkpoint = weights.checkpoint.text_model()
-    if weights.checkpoint.config.model_type == "gemma3":
-        # Gemma 3 with a tower never caps its logits.
-        checkpoint.config.final_logit_softcapping = None
+    outer, checkpoint = weights.checkpoint.config, weights.checkpoint.text_model()
+    checkpoint.config.update(TOWERS.get(outer.model_type, Tower).text_settings(outer))
     return dataclasses.replace(weights, checkpoint=checkpoint, source=_TextSource(weights.source))
 
 

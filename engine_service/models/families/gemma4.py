@@ -118,7 +118,22 @@ class Block:
 
 
 @dataclass(kw_only=True)
-class DecoderWithLayerInputs(Decoder):
+class Gemma4Decoder(Decoder):
+    pad_token_id: int
+    # The placeholders of a checkpoint with towers, which are embedded as the pad token is.
+    media_token_ids: tuple[int, ...]
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return super().embed(self._padded(ids))
+
+    def _padded(self, ids: Tensor) -> Tensor:
+        for media_token_id in self.media_token_ids:
+            ids = ids.masked_fill(ids == media_token_id, self.pad_token_id)
+        return ids
+
+
+@dataclass(kw_only=True)
+class DecoderWithLayerInputs(Gemma4Decoder):
     """A row is a token's embedding, and then its embedding for each layer."""
 
     blocks: list[Block]
@@ -126,18 +141,13 @@ class DecoderWithLayerInputs(Decoder):
     # To each layer's embedding is added a part of this projection of the token's own, normed.
     projection: Linear
     projection_norm: Norm
-    pad_token_id: int
-    # Placeholders of media, which have the pad token's embeddings for the layers.
-    media_token_ids: tuple[int, ...] = ()
 
     @property
     def hidden_size(self) -> int:
         return self.projection.in_features
 
     def embed(self, ids: Tensor) -> Tensor:
-        for media_token_id in self.media_token_ids:
-            ids = ids.masked_fill(ids == media_token_id, self.pad_token_id)
-        return torch.cat([super().embed(ids), self.kernels.embed(self.layer_embedding, ids)], dim=1)
+        return torch.cat([super().embed(ids), self.kernels.embed(self.layer_embedding, self._padded(ids))], dim=1)
 
     def forward(self, ops: Kernels, hidden: Tensor, rows: PagedRows) -> Tensor:
         size = self.projection.out_features // len(self.blocks)
@@ -159,7 +169,7 @@ def load_decoder(weights: Weights, body: Weights) -> Decoder:
     _check(config, weights)
     tied = weights.checkpoint.config.tie_word_embeddings
     embedding, head = weights.embedding_and_head(body.matrix("embed_tokens.weight"), tied=tied)
-    decoder = Decoder(
+    decoder = Gemma4Decoder(
         kernels=weights.kernels,
         width=config.hidden_size,
         embedding=embedding,
@@ -167,6 +177,8 @@ def load_decoder(weights: Weights, body: Weights) -> Decoder:
         blocks=_blocks(config, body),
         last_norm=body.norm("norm", config.rms_norm_eps),
         head=head,
+        pad_token_id=config.pad_token_id or 0,
+        media_token_ids=getattr(config, "media_token_ids", ()),
     )
     decoder.cap_logits(config.final_logit_softcapping)
     return _with_layer_inputs(decoder, config, body) if config.hidden_size_per_layer_input else decoder
@@ -208,7 +220,7 @@ def _blocks(config: Any, body: Weights) -> list[Block]:
     return blocks
 
 
-def _with_layer_inputs(decoder: Decoder, config: Any, body: Weights) -> Decoder:
+def _with_layer_inputs(decoder: Gemma4Decoder, config: Any, body: Weights) -> Decoder:
     layers, table = config.num_hidden_layers, body.matrix("embed_tokens_per_layer.weight")
     if len(table) < config.vocab_size or table.shape[1] != layers * config.hidden_size_per_layer_input:
         raise body.refusal("embed_tokens_per_layer lacks the embeddings of some tokens or layers")
@@ -220,5 +232,4 @@ def _with_layer_inputs(decoder: Decoder, config: Any, body: Weights) -> Decoder:
         layer_embedding=body.kernels.pack_embedding(table[:1] if body.shard.rank else table),
         projection=dataclasses.replace(body, shard=Shard()).linear("per_layer_model_projection"),
         projection_norm=Norm(weight, config.rms_norm_eps * config.hidden_size, groups=layers),
-        pad_token_id=config.pad_token_id or 0,
     )

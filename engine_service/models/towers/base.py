@@ -42,6 +42,11 @@ class Tower(ABC):
     def reads(config: Any) -> ImageInput: ...
 
     @classmethod
+    def text_settings(cls, config: Any) -> dict[str, Any]:
+        """Where the text model differs from one that is saved alone, whether or not the tower can run."""
+        return {}
+
+    @classmethod
     def adapt(cls, decoder: Stack, config: Any) -> Stack:
         """Makes the text model ready for the tower's rows. Every tensor-parallel rank calls it."""
         images = cls.reads(config)

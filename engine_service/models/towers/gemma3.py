@@ -40,6 +40,10 @@ class Gemma3(Tower):
         tiles = Tiles(config.vision_config.image_size, config.mm_tokens_per_image)
         return ImageInput(tiles, config.image_token_id, is_seen_whole=True)
 
+    @classmethod
+    def text_settings(cls, config: Any) -> dict[str, Any]:
+        return {"final_logit_softcapping": None}
+
     def embed(self, picture: NDArray[Any]) -> Tensor:
         patches = self._encoder(self._pixels(picture)[None]).last_hidden_state[0]
         pooled = F.avg_pool2d(patches.T.reshape(-1, self._side, self._side), self._pool)

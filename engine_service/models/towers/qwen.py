@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine_service.kernels.attention import Attention
+from engine_service.kernels.dry_run import DryRun
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.paging import PagedRows
 from engine_service.models.base import Cells, ImageInput, Stack
@@ -95,7 +95,7 @@ class Deepstack(Stack):
                 x = ops.add(ops.columns(hidden, depth * size, (depth + 1) * size), x)
         return x
 
-    def dry_run(self) -> list[Attention]:
+    def dry_run(self) -> DryRun:
         return self._text.dry_run()
 
     def logits(self, ops: Kernels, hidden: Tensor) -> Tensor:

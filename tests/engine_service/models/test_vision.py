@@ -14,8 +14,8 @@ def slow(*names):
     return [pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
-FAMILIES = ["mistral3", "qwen2.5-vl", "qwen3-vl", "gemma3-vision"]
-TWINS = ["qwen3-vl-moe"]
+FAMILIES = ["mistral3", "qwen2.5-vl", "qwen3-vl", "gemma3-vision", "gemma4-vision", "qwen3.5-vision"]
+TWINS = ["qwen3-vl-moe", "qwen3.5-moe-vision", "gemma4-large-vision"]
 MODES = [
     {},
     {"do_sample": True, "seed": 5},

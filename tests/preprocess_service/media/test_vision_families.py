@@ -177,7 +177,7 @@ def test_an_image_is_never_cut(prompts):
 
 
 def test_a_processor_that_does_not_fit_the_tower_is_refused(tiny, tmp_path):
-    with pytest.raises(StartupError, match="has merge_size 4, but its config.json needs 2"):
+    with pytest.raises(StartupError, match=r"has merge_size 4, but its config\.json needs 2"):
         Prompts(edited(tiny("qwen3-vl"), tmp_path, "video_preprocessor_config.json", merge_size=4))
 
 
