@@ -2,10 +2,12 @@
 
 import functools
 import importlib
+import io
 import json
 import sys
 from unittest import mock
 
+import av
 import numpy as np
 import torch
 import transformers
@@ -27,6 +29,11 @@ from tests.support.shapes.vision import MARKS, of_family
 def noise(*shape, seed=0):
     """An image of [height, width], or a video of [frames, height, width]."""
     return np.random.default_rng(seed).integers(0, 256, (*shape, 3), np.uint8)
+
+
+def frames_of(file):
+    with av.open(io.BytesIO(file)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
 class Prompts:

@@ -12,7 +12,7 @@ from tandem.errors import FieldError, StartupError
 from tandem.tensors import decode_tensor
 from tandem.v1 import inputs_pb2 as pb
 from tests.preprocess_service.media_files import audio_file, tones, video_file
-from tests.support.vision import Prompts, media_of, noise
+from tests.support.vision import Prompts, frames_of, media_of, noise
 
 QWENS = ["qwen2.5-vl", "qwen3-vl"]
 FAMILIES = ["mistral3", *QWENS, "gemma3-vision", "gemma4-vision"]
@@ -104,16 +104,17 @@ def test_given_frames(tiny, tmp_path, name, capped):
 def test_frames_of_a_file_are_picked_and_timed_as_transformers_does(prompts, name):
     family = prompts(name)
     for total, rate, options in ((7, 25, {}), (50, 10, {}), (61, 30, {"fps": 5}), (50, 10, {"num_frames": 6})):
-        text = family.text([noise(1, 1, 1)])
-        inputs = family.process(options, text=text, media=[{"data": video_file(total, rate, size=(32, 16))}])
+        text, file = family.text([noise(1, 1, 1)]), video_file(total, rate, size=(32, 16))
+        inputs = family.process(options, text=text, media=[{"data": file}])
         metadata = VideoMetadata(total, rate)
         metadata.frames_indices = family.library.video_processor.sample_frames(
             metadata, **options or {"fps": 2}
         ).tolist()
-        count = len(metadata.frames_indices)
-        greys = feature(inputs)[:count].mean(axis=(1, 2, 3))
-        assert np.abs(greys - 4 * np.array(metadata.frames_indices)).max() < 2.5
-        shown = {"videos": [feature(inputs)[:count]], "video_metadata": [metadata], "do_sample_frames": False}
+        shown = {
+            "videos": [frames_of(file)[metadata.frames_indices]],
+            "video_metadata": [metadata],
+            "do_sample_frames": False,
+        }
         check_video(family, inputs, family.library(text=[text], return_tensors="pt", **shown))
 
 
