@@ -24,7 +24,7 @@ ReadCodes = Callable[[int, int], Tensor]
 
 
 def unpack(words: Tensor, bits: int) -> Tensor:
-    """Splits each int32 of a matrix into codes of 4 or 8 bits, lowest first."""
+    """Splits each integer of a matrix into codes of 4 or 8 bits, lowest first."""
     octets = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     if bits == 8:
         return octets

@@ -8,6 +8,7 @@ from engine_service.weights.schemes.awq import Awq
 from engine_service.weights.schemes.compressed_tensors import CompressedTensors
 from engine_service.weights.schemes.fp8 import Fp8
 from engine_service.weights.schemes.gptq import Gptq
+from engine_service.weights.schemes.mxfp4 import Mxfp4
 from engine_service.weights.schemes.scheme import Scheme
 from engine_service.weights.schemes.settings import SchemeError, Settings
 from engine_service.weights.schemes.source import SchemeSource
@@ -22,8 +23,9 @@ _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
+    "mxfp4": Mxfp4,
 }
-_QUANTIZED_PARTS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
+_QUANTIZED_PARTS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", "_proj_blocks")
 
 
 def with_scheme(checkpoint: Checkpoint, source: WeightSource) -> WeightSource:

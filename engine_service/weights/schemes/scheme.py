@@ -21,18 +21,19 @@ class Module:
     name: str
     stored: Container[str]
     read: Callable[[str], Tensor]
+    separator: str = "."
 
     def __contains__(self, part: str) -> bool:
-        return f"{self.name}.{part}" in self.stored
+        return self._name_of(part) in self.stored
 
     def type_of(self, part: str) -> torch.dtype | None:
-        return self.read(f"{self.name}.{part}").dtype if part in self else None
+        return self.read(self._name_of(part)).dtype if part in self else None
 
     def tensor(self, part: str, types: Collection[torch.dtype], shape: tuple[int | None, ...]) -> Tensor:
         """A size of None is any but zero."""
         if part not in self:
-            raise SchemeError(f"its weights lack {self.name}.{part}")
-        tensor = self.read(f"{self.name}.{part}")
+            raise SchemeError(f"its weights lack {self._name_of(part)}")
+        tensor = self.read(self._name_of(part))
         if tensor.dtype not in types:
             raise self.refusal(part, f"is stored as {tensor.dtype}, not as {' or '.join(map(str, types))}")
         if tensor.numel() == 1 and set(shape) == {1}:
@@ -63,7 +64,10 @@ class Module:
         return groups
 
     def refusal(self, part: str, problem: str) -> SchemeError:
-        return SchemeError(f"{self.name}.{part} {problem}")
+        return SchemeError(f"{self._name_of(part)} {problem}")
+
+    def _name_of(self, part: str) -> str:
+        return self.name + self.separator + part
 
 
 class Layout(Protocol):
@@ -77,6 +81,8 @@ class Scheme(ABC):
 
     # A module that has any of these tensors is quantized.
     parts: ClassVar[tuple[str, ...]]
+    # What lies between a module's name and a part's, and what follows it in the name of the matrix that they make.
+    separator, weight_suffix = ".", ".weight"
     # What else the checkpoint asks to have rounded.
     rounds_activations = False
     rounds_cache = False

@@ -22,11 +22,11 @@ class SchemeSource(WeightSource):
     def __init__(self, files: WeightSource, scheme: Scheme) -> None:
         """Checks every module now, so that a fault in the last one does not wait for the others to load."""
         self._files, self.stored_bytes, self.places = files, files.stored_bytes, {}
-        self._layouts = {}
+        self._scheme, self._layouts = scheme, {}
         for name, place in files.places.items():
-            module, _, part = name.rpartition(".")
+            module, _, part = name.rpartition(self._scheme.separator)
             if part in scheme.parts:
-                name = f"{module}.weight"
+                name = module + scheme.weight_suffix
                 self._layouts[name] = scheme.layout_of(module)
             if not _NOT_APPLIED.fullmatch(part):
                 self.places[name] = place
@@ -53,7 +53,8 @@ class SchemeSource(WeightSource):
         return self._files._read(file, name)
 
     def _module(self, name: str) -> Module:
-        return Module(name.removesuffix(".weight"), self._files.places, lambda part: dense(self._files.read(part)))
+        name, files = name.removesuffix(self._scheme.weight_suffix), self._files
+        return Module(name, files.places, lambda part: dense(files.read(part)), self._scheme.separator)
 
     def _mapped(self, name: str) -> Tensor:
         """Unlike `read`, it does not go through the tensor's pages."""
@@ -62,9 +63,9 @@ class SchemeSource(WeightSource):
     def _check_all_are_read(self, parts: Collection[str]) -> None:
         """A further scale or offset would change what a module computes."""
         for name in self._files.places:
-            module, _, part = name.rpartition(".")
+            module, _, part = name.rpartition(self._scheme.separator)
             is_known = part in (*parts, "weight", "bias") or _NOT_APPLIED.fullmatch(part)
-            if f"{module}.weight" in self._layouts and not is_known:
+            if module + self._scheme.weight_suffix in self._layouts and not is_known:
                 raise SchemeError(f"{name} is no part of its scheme, so Tandem cannot tell what it does")
 
     def _check(self, name: str) -> None:

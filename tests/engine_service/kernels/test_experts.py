@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -16,6 +20,7 @@ def test_routes_agree_with_the_reference(backend, routing):
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_rows_that_tie_or_are_not_finite_choose_experts_that_exist_each_once(backend, routing):
     x = torch.tensor([0.0, torch.nan, torch.inf, 1e30])[:, None].repeat(1, 45)
@@ -50,7 +55,7 @@ def test_experts_agree_however_they_are_stored(backend, storage):
         assert relative_error(actual, expected) < TOLERANCES["exact"]
 
 
-@pytest.mark.parametrize("rows", [40, 400])
+@pytest.mark.parametrize("rows", [20, pytest.param(400, marks=pytest.mark.slow)])
 def test_experts_with_several_tiles_of_rows_agree_with_the_reference(backend, rows):
     actual, expected = (run_experts(each, slice(rows), "gated") for each in (backend(), ReferenceKernels()))
     assert relative_error(actual, expected) < TOLERANCES["exact"]
@@ -63,3 +68,12 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(instruction_set, la
     kernels = CpuKernels(instruction_set, 3, layout)
     for rows in (slice(7, 8), slice(3, 16), slice(100, 400)):
         assert torch.equal(run_experts(kernels, rows, "clamped", storage), whole[rows])
+
+
+@pytest.mark.slow
+def test_the_kernels_compile_for_hopper():
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "tests.support.compile_experts_for_hopper"]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert {f"{name}_kernel" for name in ("choose", "sort", "tile", "visit", "fire", "sum")} <= set(done.stdout.split())
