@@ -80,8 +80,6 @@ def model_config(header: Header) -> Values:
     if header.architecture not in _ARCHITECTURES:
         raise header.refusal(f"its architecture {header.architecture!r} is not one of {', '.join(_ARCHITECTURES)}")
     settings = _Settings(header)
-    if settings.get("expert_count", int, 0):
-        raise header.refusal("it is a mixture of experts, which is served only from safetensors")
     values = {
         "vocab_size": _vocab_size(settings),
         "tie_word_embeddings": "output.weight" not in header.tensors,
@@ -169,14 +167,30 @@ def _yarn(settings: _Settings) -> Values:
 
 
 def _llama(settings: _Settings) -> Values:
-    """Mistral's files go by this architecture too."""
+    """Mistral's and Mixtral's files go by this architecture too."""
     window = settings.positive_or_off("attention.sliding_window", int)
+    if settings.get("expert_count", int, 0):
+        return _decoder(settings) | _experts(settings) | {"model_type": "mixtral", "sliding_window": window}
     kind = {"model_type": "mistral", "sliding_window": window} if window else {"model_type": "llama"}
     return _decoder(settings) | kind
 
 
 def _qwen(settings: _Settings) -> Values:
     return _decoder(settings) | {"model_type": settings.header.architecture}
+
+
+def _qwen3_moe(settings: _Settings) -> Values:
+    """No file says that the shares are renormalized. This follows llama.cpp."""
+    size = settings.positive("expert_feed_forward_length")
+    mixture = _experts(settings) | {"moe_intermediate_size": size, "norm_topk_prob": True}
+    return _decoder(settings) | mixture | {"model_type": "qwen3_moe"}
+
+
+def _experts(settings: _Settings) -> Values:
+    return {
+        "num_local_experts": settings.positive("expert_count"),
+        "num_experts_per_tok": settings.positive("expert_used_count"),
+    }
 
 
 def _gemma(settings: _Settings, *, window: int, period: int, layers_of_27b: int) -> Values:
@@ -256,6 +270,7 @@ _ARCHITECTURES: dict[str, Callable[[_Settings], Values]] = {
     "llama": _llama,
     "qwen2": _qwen,
     "qwen3": _qwen,
+    "qwen3moe": _qwen3_moe,
     "gemma2": _gemma2,
     "gemma3": _gemma3,
     "gpt2": _gpt2,

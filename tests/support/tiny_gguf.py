@@ -129,7 +129,7 @@ def _decoder_layer(architecture, heads):
     shapes = {"attn_q": (heads * HEAD, WIDTH), "attn_k": (2 * HEAD, WIDTH), "attn_v": (2 * HEAD, WIDTH)}
     shapes |= {"attn_output": (WIDTH, heads * HEAD), "attn_norm": (WIDTH,), "ffn_norm": (WIDTH,)}
     shapes |= {"ffn_gate": (NEURONS, WIDTH), "ffn_up": (NEURONS, WIDTH), "ffn_down": (WIDTH, NEURONS)}
-    if architecture in ("qwen3", "gemma3"):
+    if architecture in ("qwen3", "qwen3moe", "gemma3"):
         shapes |= {"attn_q_norm": (HEAD,), "attn_k_norm": (HEAD,)}
     if architecture in ("gemma2", "gemma3"):
         shapes |= {"post_attention_norm": (WIDTH,), "post_ffw_norm": (WIDTH,)}
@@ -189,6 +189,21 @@ def contents(architecture="llama", *, layers=2, heads=4, tied=True, gated=True, 
         if name.endswith(biased):
             made.tensors[f"{name}.bias"] = "F32", rng.normal(0, 0.2, shape[0]).astype(np.float32)
     return made
+
+
+def with_experts(made, count=5, chosen=2):
+    """In place of each layer's MLP, and in the same types."""
+    rng = np.random.default_rng(1)
+    for name in [
+        name for name in made.tensors if name.endswith(("ffn_gate.weight", "ffn_up.weight", "ffn_down.weight"))
+    ]:
+        kind, _ = made.tensors.pop(name)
+        outputs, inputs = (WIDTH, NEURONS) if "down" in name else (NEURONS, WIDTH)
+        rows = random_rows(rng, kind, count * outputs, inputs)
+        made.tensors[name.replace(".weight", "_exps.weight")] = kind, rows.reshape(count, outputs, -1)
+        if "gate" in name:
+            made.tensors[name.replace(".weight", "_inp.weight")] = "F32", random_rows(rng, "F32", count, WIDTH)
+    return made.set({"expert_count": count, "expert_used_count": chosen})
 
 
 class GgufOracle(Oracle):

@@ -34,7 +34,9 @@ def match_tensors(header: Header, config: Any) -> dict[str, tuple[str, Expected]
     names = TensorNameMap(architecture, max(config.num_hidden_layers, getattr(config, "num_decoder_layers", 0)))
     matched = {}
     for name, expected in _ARCHITECTURES[header.architecture](config).items():
-        stored_name = _OWN_NAMES.get(name) or names.get_name(name, try_suffixes=(".weight", ".bias"))
+        # In transformers, stacked experts have no suffix.
+        suffixed = f"{name}.weight" if len(expected.shape) == 3 and ".experts." in name else name
+        stored_name = _OWN_NAMES.get(name) or names.get_name(suffixed, try_suffixes=(".weight", ".bias"))
         assert stored_name is not None, name
         if stored := header.tensors.get(stored_name):
             if stored.shape != expected.shape:
@@ -60,8 +62,25 @@ def _ends(config: Any, embedding: str) -> Tensors:
     return {f"{embedding}.weight": Expected(shape), "lm_head.weight": Expected(shape, is_optional=True)}
 
 
+def _mlp(config: Any) -> Tensors:
+    width, neurons = config.hidden_size, config.intermediate_size
+    inward = _linear("mlp.gate_proj", neurons, width) | _linear("mlp.up_proj", neurons, width)
+    return inward | _linear("mlp.down_proj", width, neurons)
+
+
+def _mixture(config: Any) -> Tensors:
+    count, width = config.num_local_experts, config.hidden_size
+    neurons = getattr(config, "moe_intermediate_size", config.intermediate_size)
+    return {
+        "mlp.gate.weight": Expected((count, width)),
+        "mlp.experts.gate_proj": Expected((count, neurons, width)),
+        "mlp.experts.up_proj": Expected((count, neurons, width)),
+        "mlp.experts.down_proj": Expected((count, width, neurons)),
+    }
+
+
 def _decoder(config: Any, *, interleaves: bool = False, norms_heads: bool = False, is_gemma: bool = False) -> Tensors:
-    width, neurons, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
+    width, head_dim = config.hidden_size, config.head_dim
     queries, keys = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
     norm = Expected((width,), has_one_added=is_gemma)
     layer = {
@@ -69,9 +88,7 @@ def _decoder(config: Any, *, interleaves: bool = False, norms_heads: bool = Fals
         **_linear("self_attn.k_proj", keys, width, interleaved=head_dim * interleaves),
         **_linear("self_attn.v_proj", keys, width),
         **_linear("self_attn.o_proj", width, queries),
-        **_linear("mlp.gate_proj", neurons, width),
-        **_linear("mlp.up_proj", neurons, width),
-        **_linear("mlp.down_proj", width, neurons),
+        **(_mixture(config) if hasattr(config, "num_local_experts") else _mlp(config)),
         "input_layernorm.weight": norm,
         "post_attention_layernorm.weight": norm,
     }
@@ -140,6 +157,7 @@ _ARCHITECTURES: dict[str, Callable[[Any], Tensors]] = {
     "llama": _llama,
     "qwen2": _decoder,
     "qwen3": lambda config: _decoder(config, norms_heads=True),
+    "qwen3moe": lambda config: _decoder(config, norms_heads=True),
     "gemma2": lambda config: _decoder(config, is_gemma=True),
     "gemma3": lambda config: _decoder(config, is_gemma=True, norms_heads=True),
     "gpt2": _gpt2,

@@ -127,7 +127,7 @@ def test_split_files(tmp_path):
     ("key", "value", "reason"),
     [
         ("general.type", "adapter", "holds no model: its general.type is 'adapter'"),
-        ("llama.expert_count", 8, "mixture of experts"),
+        ("llama.expert_count", 8, "lacks llama.expert_used_count"),
         ("llama.block_count", 2**31, "block_count is 2147483648, but it has tensors for 1 layers"),
         ("llama.embedding_length", None, "lacks llama.embedding_length"),
         ("llama.attention.head_count", 0, "head_count is 0, and must be positive"),

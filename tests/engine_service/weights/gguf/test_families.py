@@ -2,6 +2,7 @@
 
 import random
 
+import gguf
 import pytest
 import torch
 import transformers
@@ -11,7 +12,7 @@ from tandem.errors import StartupError
 from tests.support.drawing import draw_prompt
 from tests.support.engines import start_engine
 from tests.support.family_checks import check_all, draw_cases
-from tests.support.tiny_gguf import HEAD, MIXED, NEURONS, GgufOracle, contents
+from tests.support.tiny_gguf import HEAD, MIXED, NEURONS, GgufOracle, contents, with_experts
 
 QKV = ("attn_q", "attn_k", "attn_v")
 BASE = {"rope_theta": 5e4}
@@ -46,6 +47,10 @@ FAMILIES = {
         {"rope_parameters": YARN},
     ),
     "qwen3": (lambda: contents("qwen3", heads=8, tied=False), {"head_dim": HEAD}),
+    "qwen3moe": (
+        lambda: with_experts(contents("qwen3moe")).set({"expert_feed_forward_length": NEURONS}),
+        {"head_dim": HEAD, "moe_intermediate_size": NEURONS},
+    ),
     "gemma2": (
         lambda: contents("gemma2").set(
             {"attention.sliding_window": 11, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 7.0}
@@ -89,6 +94,31 @@ def test_family(tmp_path, name):
     oracle = GgufOracle(file, **stated)
     cases = cases_for(oracle)
     with start_engine(file, precision="exact", step_tokens=40) as engine:
+        check_all(engine, oracle, cases)
+        assert_same_logprobs(engine, oracle, cases[-1][0])
+
+
+@pytest.mark.slow
+def test_mixtral(tmp_path):
+    """transformers reads no such file. So it reads a Llama with the same attention, and is given the experts."""
+    types = MIXED | {"gate": ["Q5_K", "F16"]}
+    oracle = GgufOracle(contents(types=types).write(tmp_path / "llama" / "model.gguf"))
+    made = with_experts(contents(types=types))
+    weights = {name: each for name, each in oracle.model.state_dict().items() if ".mlp." not in name}
+    for layer in range(2):
+        stored = (
+            made.tensors[f"blk.{layer}.ffn_{part}.weight"] for part in ("gate_inp", "gate_exps", "up_exps", "down_exps")
+        )
+        router, gate, up, down = (
+            torch.tensor(gguf.dequantize(rows, gguf.GGMLQuantizationType[kind])) for kind, rows in stored
+        )
+        mixture = {"gate.weight": router, "experts.gate_up_proj": torch.cat([gate, up], 1), "experts.down_proj": down}
+        weights |= {f"model.layers.{layer}.mlp.{name}": each for name, each in mixture.items()}
+    values = oracle.model.config.to_dict() | {"model_type": "mixtral", "num_local_experts": 5, "num_experts_per_tok": 2}
+    oracle.model = transformers.MixtralForCausalLM(transformers.AutoConfig.for_model(**values)).eval()
+    oracle.model.load_state_dict(weights)
+    cases = cases_for(oracle)
+    with start_engine(made.write(tmp_path / "model.gguf"), precision="exact", tensor_parallel=2) as engine:
         check_all(engine, oracle, cases)
         assert_same_logprobs(engine, oracle, cases[-1][0])
 
