@@ -1,5 +1,6 @@
 """Rotary position embeddings, as a table."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,9 +39,10 @@ def rotation_table(
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     if 2 * len(frequencies) != head_dim and not partial:
         raise weights.refusal("it rotates only part of each head")
-    if "rope_freqs.weight" in weights and layer_type != "sliding_attention":
+    whole = dataclasses.replace(weights, prefix="")
+    if "rope_freqs.weight" in whole and layer_type != "sliding_attention":
         # How a GGUF file states the scaling of Llama 3, and that of Gemma 4's full layers.
-        frequencies = frequencies / weights.tensor("rope_freqs.weight")
+        frequencies = frequencies / whole.tensor("rope_freqs.weight")
     positions, width = weights.checkpoint.context_length, 2 * len(frequencies)
     if positions * width > _MAX_ENTRIES:
         raise weights.refusal(f"its context is {positions} tokens; at most {_MAX_ENTRIES // width} can be rotated")

@@ -38,8 +38,10 @@ class _Splitting(NamedTuple):
 _SPLITTINGS = {
     "gpt-2": _Splitting(),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting(isolates_digits=True)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Splitting("llama3", keeps_words=True, adds_bos=True)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), _Splitting("llama3", keeps_words=True, adds_bos=True)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting("qwen2", composes=True)),
+    "qwen35": _Splitting("qwen35", composes=True),
+    "gpt-4o": _Splitting("gpt-4o", keeps_words=True),
     **dict.fromkeys(("tekken", "pixtral"), _Splitting("tekken", keeps_words=True, adds_bos=True)),
 }
 
@@ -106,10 +108,9 @@ def _byte_level(header: Header, tokens: list[Token], roles: dict[str, Any]) -> A
         raise _unknown(header, f"its {KEYS}pre is {name!r}, not one of {', '.join(_SPLITTINGS)}")
     _require(header, {"add_space_prefix": False, "remove_extra_whitespaces": False})
     splitting, tokens = _SPLITTINGS[name], without_fillers(tokens)
-    merges: Any = [tuple(merge.split(" ")) for merge in header.get_list(f"{KEYS}merges", str)]
     adds_bos = splitting.adds_bos and roles["bos_token"] is not None
     vocab = {token.text: token.id for token in tokens}
-    tokenizer = GPT2Tokenizer(vocab=vocab, merges=merges, add_bos_token=adds_bos, **roles)
+    tokenizer = GPT2Tokenizer(vocab=vocab, merges=_merges(header), add_bos_token=adds_bos, **roles)
 
     steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if splitting.isolates_digits else []
     if splitting.pattern:
@@ -153,6 +154,21 @@ def _sentencepiece(header: Header, tokens: list[Token], roles: dict[str, Any]) -
     return _keep_whole(tokenizer, tokens)
 
 
+def _gemma4(header: Header, tokens: list[Token], roles: dict[str, Any]) -> Any:
+    """The pieces of SentencePiece, with merges in place of its scores."""
+    from transformers import GemmaTokenizer
+
+    _require(header, {"add_space_prefix": False, "remove_extra_whitespaces": False, "normalizer.nfc": False})
+    tokens = without_fillers(tokens)
+    vocab = {token.text: token.id for token in tokens}
+    roles = roles | {"unk_token": roles["unk_token"] or "<unk>", "mask_token": None}
+    return _keep_whole(GemmaTokenizer(vocab=vocab, merges=_merges(header), add_bos_token=True, **roles), tokens)
+
+
+def _merges(header: Header) -> Any:
+    return [tuple(merge.split(" ")) for merge in header.get_list(f"{KEYS}merges", str)]
+
+
 def _unigram(header: Header, tokens: list[Token], roles: dict[str, Any]) -> Any:
     """Of T5."""
     from transformers import T5Tokenizer
@@ -187,4 +203,4 @@ def _unknown(header: Header, reason: str) -> StartupError:
 
 
 # By tokenizer.ggml.model.
-_BUILDERS = {"gpt2": _byte_level, "llama": _sentencepiece, "t5": _unigram}
+_BUILDERS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4, "t5": _unigram}

@@ -14,7 +14,10 @@ FILLER = re.compile(r"\[PAD\d+\]")
 _END_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "<eos>"),
     *("<|im_end|>", "<|end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<end_of_utterance>"),
+    *("<turn|>", "<|tool_response>"),
 }
+# In gpt-oss, <|end|> closes a message, and the answer goes on until one of these.
+_HARMONY_END_TOKENS = {"<|return|>", "<|call|>"}
 # Some converters write "none" as -1, signed or not.
 _NO_TOKEN = (None, -1, 2**32 - 1)
 
@@ -59,5 +62,8 @@ def token_id(header: Header, role: str) -> int | None:
 
 def end_token_ids(header: Header) -> list[int]:
     stated = [index for role in ("eos", "eot", "eom") if (index := token_id(header, role)) is not None]
-    named = [index for index, text in enumerate(header.get_list(f"{KEYS}tokens", str, [])) if text in _END_TOKENS]
+    texts = header.get_list(f"{KEYS}tokens", str, [])
+    is_harmony = all(text in texts for text in _HARMONY_END_TOKENS)
+    ends = _END_TOKENS - {"<|end|>"} | _HARMONY_END_TOKENS if is_harmony else _END_TOKENS
+    named = [index for index, text in enumerate(texts) if text in ends]
     return list(dict.fromkeys(stated + named))

@@ -11,12 +11,12 @@ import torch
 import xxhash
 from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as Type
-from numpy.typing import NDArray
 from torch import Tensor
 
 from engine_service.kernels.quantized import Blocks, Matrix, Quantized, row_runs
-from engine_service.weights.gguf.architectures import match_tensors
 from engine_service.weights.gguf.blocks import BLOCK_TYPES, Bytes
+from engine_service.weights.gguf.expected import Order
+from engine_service.weights.gguf.matching import match_tensors
 from engine_service.weights.source import WeightSource, damaged
 from tandem.gguf.header import Header, StoredTensor
 
@@ -27,8 +27,7 @@ _FLOAT_TYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: tor
 
 class GgufFiles(WeightSource):
     def __init__(self, header: Header, config: Any) -> None:
-        matched = match_tensors(header, config)
-        self._tensors = {name: (header.tensors[stored], expected) for name, (stored, expected) in matched.items()}
+        self._tensors = match_tensors(header, config)
         super().__init__(header.files)
         quantized = {name: each for name, each in header.tensors.items() if each.type not in _FLOAT_TYPES}
         widened = {name: each for name, each in quantized.items() if each.type not in BLOCK_TYPES}
@@ -47,14 +46,18 @@ class GgufFiles(WeightSource):
 
     def read(self, name: str) -> Matrix:
         stored, expected = self._tensors[name]
-        if stored.type not in BLOCK_TYPES or len(stored.shape) == 1:
+        if stored.type not in BLOCK_TYPES or not expected.can_stay_quantized:
             return super().read(name)
         digest = xxhash.xxh3_128(stored.type.name.encode())
         for rows in row_runs(stored.rows, stored.row_bytes):
             digest.update(_stored_rows(stored, rows.start, rows.stop).data)
         self._name_of_hash.setdefault(digest.hexdigest(), name)
         form, shape = BLOCK_TYPES[stored.type].form, (stored.rows, stored.shape[-1])
-        return Quantized(form, shape, lambda first, end: _blocks(name, stored, first, end, expected.interleaved))
+        inputs = None
+        if expected.column_order:
+            # Blocks cannot be cut, so the kernels reorder the inputs instead.
+            inputs = torch.from_numpy(expected.column_order(np.arange(shape[1])).argsort()).int()
+        return Quantized(form, shape, lambda first, end: _blocks(name, stored, first, end, expected.row_order), inputs)
 
     def _names_in(self, file: Path) -> list[str]:
         return [name for name, (stored, _) in self._tensors.items() if stored.file == file]
@@ -69,8 +72,16 @@ class GgufFiles(WeightSource):
                 widened = quants.dequantize(_stored_rows(stored, rows.start, rows.stop), stored.type)
                 tensor[rows] = torch.from_numpy(widened)
         tensor = tensor.view(stored.shape)
-        if expected.interleaved:
-            tensor = tensor[_interleaved_places(0, len(tensor), expected.interleaved)]
+        if expected.row_order:
+            tensor = tensor[expected.row_order(np.arange(len(tensor)))]
+        if expected.column_order:
+            tensor = tensor[:, expected.column_order(np.arange(tensor.shape[1]))]
+        if expected.is_convolution:
+            tensor = tensor.unsqueeze(1)
+        if expected.is_rate:
+            if not (tensor <= 0).all():
+                raise damaged(file, f"the rates of decay that stand for {name} must not be positive")
+            tensor = tensor.float().neg().log()
         if expected.has_one_added:
             tensor = tensor.float() - 1
         return tensor.T if expected.is_transposed else tensor
@@ -85,27 +96,22 @@ def _can_dequantize(kind: Type) -> bool:
     return True
 
 
-def _blocks(name: str, stored: StoredTensor, first: int, end: int, head_dim: int) -> Blocks:
-    blocks = BLOCK_TYPES[stored.type].unpack(_rows(stored, first, end, head_dim))
+def _blocks(name: str, stored: StoredTensor, first: int, end: int, order: Order | None) -> Blocks:
+    blocks = BLOCK_TYPES[stored.type].unpack(_rows(stored, first, end, order))
     if not all(each is None or each.isfinite().all() for each in (blocks.scales, blocks.offsets)):
         raise damaged(stored.file, f"{name} has scales that are not finite")
     return blocks
 
 
-def _rows(stored: StoredTensor, first: int, end: int, head_dim: int) -> Bytes:
-    """In transformers' order. `head_dim` is zero if that is the file's too."""
-    if not head_dim:
+def _rows(stored: StoredTensor, first: int, end: int, order: Order | None) -> Bytes:
+    """In transformers' order."""
+    if order is None:
         return _stored_rows(stored, first, end)
-    start = first - first % head_dim
-    heads = _stored_rows(stored, start, end + -end % head_dim)
-    return heads.take(_interleaved_places(first, end, head_dim) - start, axis=0)
-
-
-def _interleaved_places(first: int, end: int, head_dim: int) -> NDArray[np.intp]:
-    """Where the file has each of these rows of transformers'."""
-    head, row = np.divmod(np.arange(first, end), head_dim)
-    half, pair = np.divmod(row, head_dim // 2)
-    return np.asarray(head * head_dim + 2 * pair + half)
+    places = order(np.arange(first, end))
+    rising = np.sort(places)
+    runs = np.split(rising, np.flatnonzero(np.diff(rising) > 1) + 1)
+    rows = np.concatenate([_stored_rows(stored, int(run[0]), int(run[-1]) + 1) for run in runs])
+    return rows.take(rising.searchsorted(places), axis=0)
 
 
 def _stored_rows(stored: StoredTensor, first: int, end: int) -> Bytes:
