@@ -39,15 +39,15 @@ _HEADS = ("lm_head", "language_model.lm_head", "model.language_model.lm_head")
 
 
 def nesting_family(checkpoint: Checkpoint, generic: Family) -> Family | None:
-    """None unless the checkpoint is of a type that nests a text model which can be served."""
+    """None for a checkpoint that holds a text model alone."""
     model_type, text_type = checkpoint.config.model_type, checkpoint.text_config.model_type
-    if model_type not in (*TOWERS, *TEXT_ONLY):
-        return None
     is_own = text_type == f"{model_type}_text" and text_type in FAMILIES
-    if not is_own and text_type not in _PLAIN_HEADS:
-        return None
-    text = FAMILIES.get(text_type, generic)
-    return Family(lambda weights: _add_tower(text.load(_text_weights(weights)), weights), text.splits)
+    if model_type in (*TOWERS, *TEXT_ONLY) and (is_own or text_type in _PLAIN_HEADS):
+        text, tower = FAMILIES.get(text_type, generic), TOWERS.get(model_type)
+        return Family(lambda weights: _with_media(text.load(_text_weights(weights)), weights, tower), text.splits)
+    if checkpoint.media_kinds and model_type not in FAMILIES:
+        return Family(lambda weights: _with_media(generic.load(weights), weights, None), generic.splits)
+    return None
 
 
 def _text_weights(weights: Weights) -> Weights:
@@ -56,28 +56,33 @@ def _text_weights(weights: Weights) -> Weights:
     return dataclasses.replace(weights, checkpoint=checkpoint, source=_TextSource(weights.source))
 
 
-def _add_tower(model: Model, weights: Weights) -> Model:
-    checkpoint, kind = weights.checkpoint, TOWERS.get(weights.checkpoint.config.model_type)
-    unserved = dict.fromkeys(
-        sorted(checkpoint.media_kinds), f"Tandem has no such tower for {checkpoint.config.model_type}"
-    )
+def _with_media(model: Model, weights: Weights, kind: type[Tower] | None) -> Model:
+    """Adds the tower if it can run, and notes each medium that is left without one."""
+    checkpoint = weights.checkpoint
+    unserved = dict.fromkeys(sorted(checkpoint.media_kinds), "Tandem has no such tower for this model")
     if kind is not None and "image" in unserved:
         if fault := _fault(weights, kind):
             unserved |= {name: fault for name in unserved if name != "audio"}
         else:
-            model = dataclasses.replace(model, decoder=kind.adapt(model.decoder, checkpoint.config))
-            # Only the first rank embeds.
-            if weights.shard.rank == 0:
-                tower, images = kind(weights), kind.reads(checkpoint.config)
-                model.decoder.media_tower = tower
-                model = dataclasses.replace(model, images=images, progress=lambda: tower.progress)
-                del unserved["image"]
-                if images.video_token_id is not None:
-                    unserved.pop("video", None)
+            model = _with_tower(model, weights, kind)
+            del unserved["image"]
+            if kind.reads(checkpoint.config).video_token_id is not None:
+                unserved.pop("video", None)
     if weights.shard.rank == 0:
         for name, reason in unserved.items():
             logger.warning("%s is served without %s input: %s", checkpoint.name, name, reason)
     return dataclasses.replace(model, unserved=unserved)
+
+
+def _with_tower(model: Model, weights: Weights, kind: type[Tower]) -> Model:
+    config = weights.checkpoint.config
+    decoder = kind.adapt(model.decoder, config)
+    # Only the first rank embeds.
+    if weights.shard.rank:
+        return dataclasses.replace(model, decoder=decoder)
+    tower = kind(weights)
+    decoder.media_tower = tower.embed
+    return dataclasses.replace(model, decoder=decoder, images=kind.reads(config), progress=lambda: tower.progress)
 
 
 def _fault(weights: Weights, kind: type[Tower]) -> str | None:
@@ -89,7 +94,7 @@ def _fault(weights: Weights, kind: type[Tower]) -> str | None:
         return "it has no preprocessor_config.json"
     if checkpoint.config.image_token_id >= checkpoint.text_config.vocab_size:
         return "its image token is outside its vocabulary"
-    return None
+    return kind.fault(checkpoint.config)
 
 
 class _TextSource(WeightSource):

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -13,12 +12,11 @@ from engine_service.kernels.interface import Kernels
 from engine_service.models.adapters import KernelLinear, use_kernels
 from engine_service.models.base import ImageInput, Stack, Tiles
 from engine_service.models.stacks import Decoder
+from engine_service.models.towers import attention
 from engine_service.weights.reader import Weights
 
 Colours = float | tuple[float, float, float]
 CLIP_MEAN, CLIP_DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-# Attention over a large picture takes long, and the watchdog must see it advance.
-_QUERIES_AT_ONCE = 4096
 
 
 class Tower(ABC):
@@ -42,6 +40,11 @@ class Tower(ABC):
     def reads(config: Any) -> ImageInput: ...
 
     @classmethod
+    def fault(cls, config: Any) -> str | None:
+        """Why it cannot run the tower that this configuration has."""
+        return None
+
+    @classmethod
     def text_settings(cls, config: Any) -> dict[str, Any]:
         """Where the text model differs from one that is saved alone, whether or not the tower can run."""
         return {}
@@ -60,15 +63,6 @@ class Tower(ABC):
     def embed(self, picture: NDArray[Any]) -> Tensor:
         """`picture` is uint8 [height, width, 3], in a size that `reads` allows. Gives a row for each of its tokens."""
 
-    def __call__(self, picture: NDArray[Any]) -> Tensor:
-        threads = torch.get_num_threads()
-        # A tower's attention is torch's, which otherwise has one thread.
-        torch.set_num_threads(max(self._kernels.threads, threads))
-        try:
-            return self.embed(picture)
-        finally:
-            torch.set_num_threads(threads)
-
     def _pixels(self, picture: NDArray[Any], settings: dict[str, Any] | None = None) -> Tensor:
         """Scaled and centred as the processor's settings say, with the colours before the height and the width."""
         settings = settings or self._image_settings
@@ -80,12 +74,9 @@ class Tower(ABC):
             pixels /= torch.tensor(settings.get("image_std", deviation))
         return pixels.movedim(-1, -3).to(self._kernels.device, self._kernels.dtype)
 
-    def _vision_config(self, *, has_masks: bool = False) -> Any:
-        from transformers import AttentionInterface
-
-        AttentionInterface.register("tandem_tower", _attend)
+    def _vision_config(self) -> Any:
         config = self._config.vision_config
-        config._attn_implementation = "sdpa" if has_masks else "tandem_tower"
+        config._attn_implementation = attention.register()
         return config
 
     def _load(self, name: str, build: Callable[[], nn.Module]) -> Any:
@@ -109,7 +100,7 @@ class Tower(ABC):
                     setattr(parent, key, _PatchProjection(child, self._kernels))
         use_kernels(module, self._kernels)
         for each in module.modules():
-            each.note_progress = self._note_progress
+            each.tandem_threads, each.note_progress = self._kernels.threads, self._note_progress
             each.register_forward_hook(self._note_progress)
         return module
 
@@ -137,17 +128,6 @@ class _PatchProjection(nn.Module):
         places = 1 + len(self._window)
         projected: Tensor = self._project(pixels.movedim(1, places).flatten(places))
         return projected.movedim(-1, 1)
-
-
-def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, scaling: float | None = None, **__: Any
-) -> tuple[Tensor, None]:
-    """transformers' attention interface, with no mask: one picture's patches all see each other."""
-    parts, shares_keys = [], key.shape[1] != query.shape[1]
-    for queries in query.split(_QUERIES_AT_ONCE, dim=2):
-        parts.append(F.scaled_dot_product_attention(queries, key, value, scale=scaling, enable_gqa=shares_keys))
-        module.note_progress()
-    return torch.cat(parts, dim=2).transpose(1, 2).contiguous(), None
 
 
 def find_module(weights: Weights, name: str) -> Weights | None:

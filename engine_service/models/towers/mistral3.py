@@ -22,16 +22,20 @@ class Mistral3(Tower):
 
         super().__init__(weights)
         vision = self._vision_config()
-        if vision.model_type != "pixtral":
-            raise weights.refusal(f"its vision model is {vision.model_type}, not pixtral")
         self._encoder = self._load(self.name, lambda: PixtralVisionModel(vision))
         self._projector = self._load("multi_modal_projector", lambda: Mistral3MultiModalProjector(self._config))
         # The projector reads what one layer gives, where the first is the input of the encoder's blocks.
-        chosen, count = self._config.vision_feature_layer, vision.num_hidden_layers + 1
-        layer, *others = [chosen] if isinstance(chosen, int) else chosen
-        if others or not -count <= layer < count:
-            raise weights.refusal(f"its vision_feature_layer is {chosen}; it must be one of {count} layers")
-        self._blocks = self._encoder.transformer.layers[: layer % count]
+        (layer,) = _feature_layers(self._config)
+        self._blocks = self._encoder.transformer.layers[: layer % (vision.num_hidden_layers + 1)]
+
+    @classmethod
+    def fault(cls, config: Any) -> str | None:
+        if config.vision_config.model_type != "pixtral":
+            return f"its vision model is {config.vision_config.model_type}, not pixtral"
+        layers, count = _feature_layers(config), config.vision_config.num_hidden_layers + 1
+        if len(layers) != 1 or not -count <= layers[0] < count:
+            return f"its vision_feature_layer is {config.vision_feature_layer}; it must be one of {count} layers"
+        return None
 
     @staticmethod
     def reads(config: Any) -> ImageInput:
@@ -49,3 +53,8 @@ class Mistral3(Tower):
             hidden = block(hidden, None, position_embeddings=rotation)
         rows: Tensor = self._projector(hidden[0], [picture.shape[:2]])
         return rows
+
+
+def _feature_layers(config: Any) -> list[int]:
+    chosen = config.vision_feature_layer
+    return [chosen] if isinstance(chosen, int) else list(chosen)

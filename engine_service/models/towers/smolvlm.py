@@ -22,7 +22,7 @@ class SmolVlm(Tower):
 
     def __init__(self, weights: Weights) -> None:
         super().__init__(weights)
-        config, vision = self._config, self._vision_config(has_masks=True)
+        config, vision = self._config, self._vision_config()
         source = importlib.import_module(f"transformers.models.{config.model_type}.modeling_{config.model_type}")
         prefix = _CLASS_PREFIXES[config.model_type]
         self._encoder = self._load(self.name, lambda: getattr(source, f"{prefix}VisionTransformer")(vision))

@@ -38,6 +38,11 @@ class VisionProcessor(ABC):
         self._checkpoint, self._tokenizer = checkpoint, tokenizer
         self.image_token_id = int(checkpoint.config.image_token_id)
 
+    @classmethod
+    def suits(cls, config: Any) -> bool:
+        """False where the model type is its own, but the tower is of another kind."""
+        return True
+
     def own_mark(self, *, is_video: bool) -> str:
         """What <image> or <video> means, in a text that has none of the model's own marks."""
         return next(mark.text for mark in self.marks if mark.is_video == is_video)

@@ -17,7 +17,7 @@ for _module in pkgutil.iter_modules(vision.__path__):
 
 def load_vision(checkpoint: Checkpoint, tokenizer: Any) -> VisionProcessor | None:
     kind = PROCESSORS.get(checkpoint.config.model_type)
-    if kind is None or "image" not in checkpoint.media_kinds:
+    if kind is None or "image" not in checkpoint.media_kinds or not kind.suits(checkpoint.config):
         return None
     if not checkpoint.processor_settings("image_processor"):
         logger.warning("%s has no preprocessor_config.json, so it is served for text only", checkpoint.name)

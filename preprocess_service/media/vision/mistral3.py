@@ -31,6 +31,10 @@ class Mistral3(VisionProcessor):
         self._end = settings.get("image_end_token", "[IMG_END]")
         self.marks = [Mark(self._token, self.image_token_id)]
 
+    @classmethod
+    def suits(cls, config: Any) -> bool:
+        return bool(config.vision_config.model_type == "pixtral")
+
     def process_image(self, image: Image.Image, options: MediaOptions) -> MediaItem:
         result = self._processor(
             [image], do_rescale=False, do_normalize=False, patch_size=self._cell, **options.for_transformers()

@@ -14,8 +14,8 @@ def slow(*names):
     return [pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
-FAMILIES = ["mistral3", "qwen2.5-vl", "qwen3-vl", "gemma3-vision", "qwen3.5-vision"]
-TWINS = ["qwen3-vl-moe", "qwen3.5-moe-vision"]
+FAMILIES = ["mistral3", "qwen2.5-vl", "qwen3-vl", "gemma3-vision", "gemma4-vision", "qwen3.5-vision"]
+TWINS = ["qwen3-vl-moe", "qwen3.5-moe-vision", "gemma4-large-vision"]
 MODES = [
     {},
     {"do_sample": True, "seed": 5},
@@ -47,7 +47,7 @@ def check_logprobs(engine, oracle, ours, theirs):
     assert [entry.logprob for entry in result.logprobs] == pytest.approx(expected, abs=5e-4)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, *slow(*TWINS, "ministral3-vision", "gemma4-vision")])
+@pytest.mark.parametrize("name", [*FAMILIES, *slow(*TWINS, "ministral3-vision")])
 def test_every_mode_gives_the_tokens_of_generate(tiny, name):
     folder = tiny(name)
     prompts, oracle = Prompts(folder), oracle_of(folder)
