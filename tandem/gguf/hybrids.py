@@ -23,6 +23,8 @@ def qwen3_5_moe(settings: Settings) -> Values:
 def _delta_rule(settings: Settings) -> Values:
     # These predict further tokens. As in transformers, they are not run.
     predicting = settings.get("nextn_predict_layers", int, 0)
+    if not 0 <= predicting < (stated := settings.positive("block_count")):
+        raise settings.refusal("nextn_predict_layers", f"is {predicting}, of {stated} layers")
     layers = settings.layers(spare=predicting)
     interval = settings.positive("full_attention_interval", int, 4)
     recurs = [(layer + 1) % interval != 0 for layer in range(layers)]

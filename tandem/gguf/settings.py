@@ -81,7 +81,7 @@ class Settings:
         """Less the last `spare` ones, which are not run, and whose tensors a file may lack."""
         names = (name.removeprefix(tensor_prefix) for name in self.header.tensors if name.startswith(tensor_prefix))
         stated, found = self.positive(key, int, *default), len({name.partition(".")[0] for name in names})
-        if not 0 <= spare < stated or found not in (stated, stated - spare):
+        if found not in (stated, stated - spare):
             raise self.refusal(key, f"is {stated}, but it has tensors for {found} layers")
         return int(stated - spare)
 

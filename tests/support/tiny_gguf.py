@@ -129,7 +129,7 @@ def _decoder_layer(architecture, heads):
     shapes = {"attn_q": (heads * HEAD, WIDTH), "attn_k": (2 * HEAD, WIDTH), "attn_v": (2 * HEAD, WIDTH)}
     shapes |= {"attn_output": (WIDTH, heads * HEAD), "attn_norm": (WIDTH,), "ffn_norm": (WIDTH,)}
     shapes |= {"ffn_gate": (NEURONS, WIDTH), "ffn_up": (NEURONS, WIDTH), "ffn_down": (WIDTH, NEURONS)}
-    if architecture in ("qwen3", "qwen3moe", "gemma3"):
+    if architecture in ("qwen3", "qwen3moe", "qwen35", "qwen35moe", "lfm2", "gemma3"):
         shapes |= {"attn_q_norm": (HEAD,), "attn_k_norm": (HEAD,)}
     if architecture in ("gemma2", "gemma3"):
         shapes |= {"post_attention_norm": (WIDTH,), "post_ffw_norm": (WIDTH,)}

@@ -11,9 +11,11 @@ import transformers
 from huggingface_hub import hf_hub_download
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from transformers.convert_slow_tokenizer import TikTokenConverter
+from transformers.tokenization_utils_base import generate_merges
 
 from tandem.gguf.header import Header
 from tandem.gguf.tokenizer import build_tokenizer
+from tandem.gguf.tokens import end_token_ids
 from tests.support.tiny_gguf import TEXTS, byte_level_metadata
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -70,13 +72,14 @@ def test_smollm2(smollm2):
     assert ours.added_tokens_decoder == smollm2.added_tokens_decoder
 
 
-@pytest.mark.parametrize("pre", ["gpt-2", "qwen2", "llama-bpe"])
+@pytest.mark.parametrize("pre", ["gpt-2", "qwen2", "qwen35", "llama-bpe"])
 def test_other_ways_to_split_text(smollm2, pre):
     """One vocabulary serves for all. Without its last merges, it has words that no merges lead to."""
     metadata = byte_level_metadata(smollm2, pre)
     del metadata["tokenizer.ggml.merges"][3000:]
     vocab, merges = smollm2.get_vocab(), [tuple(each.split(" ")) for each in metadata["tokenizer.ggml.merges"]]
-    kind = transformers.Qwen2Tokenizer if pre == "qwen2" else transformers.GPT2Tokenizer
+    kinds = {"qwen2": transformers.Qwen2Tokenizer, "qwen35": transformers.Qwen3_5Tokenizer}
+    kind = kinds.get(pre, transformers.GPT2Tokenizer)
     original = kind(vocab=vocab, merges=merges, bos_token="<|im_start|>", eos_token="<|im_end|>")
     if pre == "llama-bpe":
         split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(TikTokenConverter().pattern), "isolated")
@@ -138,6 +141,26 @@ def test_gemma():
             metadata["tokenizer.ggml.scores"][index] = -1000.0
     original, texts = sentencepiece.SentencePieceProcessor(model_proto=model), [*TEXTS, "a<table>b"]
     assert built(metadata)(texts).input_ids == original.encode(texts, add_bos=True)
+
+
+def test_gemma4():
+    model = trained(add_dummy_prefix=False, user_defined_symbols=["\n", "\n\n", "<table>"])
+    metadata = sentencepiece_metadata(model, "gemma4")
+    tokens, scores = metadata["tokenizer.ggml.tokens"], metadata.pop("tokenizer.ggml.scores")
+    merges = generate_merges({text: at for at, text in enumerate(tokens)}, dict(zip(tokens, scores, strict=True)))
+    metadata["tokenizer.ggml.merges"] = [" ".join(merge) for merge in merges]
+    metadata |= {f"tokenizer.ggml.{role}_token_id": at for at, role in enumerate(("unknown", "bos", "eos"))}
+    original, texts = sentencepiece.SentencePieceProcessor(model_proto=model), [*TEXTS, "a<table>b"]
+    ours = built(metadata)
+    assert ours(texts).input_ids == original.encode(texts, add_bos=True)
+    assert len(ours) == len(tokens)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ends"), [(["a", "<|end|>", "<|call|>"], [1]), (["a", "<|end|>", "<|call|>", "<|return|>"], [2, 3])]
+)
+def test_the_end_of_a_message_does_not_end_an_answer_of_gpt_oss(tokens, ends):
+    assert end_token_ids(Header([Path("model.gguf")], {"tokenizer.ggml.tokens": tokens}, {})) == ends
 
 
 def test_t5():

@@ -162,6 +162,10 @@ def test_two_ranks_that_divide_blocks_between_them(file, oracle):
 
 
 def test_the_default_is_close_to_exact_and_has_the_same_bits_in_any_batch(file, oracle):
+    check_int8(file, oracle)
+
+
+def check_int8(file, oracle):
     cases = [(prompt, options | {"logprobs": 1, "use_cache": False}) for prompt, options in cases_for(oracle)]
     with start_engine(file, step_tokens=29) as engine:
         assert (engine.info().runtime["precision"], engine.info().deterministic) == ("int8", True)
