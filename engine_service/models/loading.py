@@ -23,7 +23,10 @@ def load_model(weights: Weights) -> Model:
             splitting = ", ".join(name for name, other in FAMILIES.items() if other.splits)
             raise StartupError(f"--tensor-parallel splits only {splitting}, not {model_type}")
         config = weights.checkpoint.text_config
-        if ranks > (kv_heads := getattr(config, "num_key_value_heads", config.num_attention_heads)):
+        # transformers gives no one value for a setting in which the layers differ.
+        layers = config.per_layer_config if config.per_layer_attributes else [config]
+        kv_heads = min(getattr(layer, "num_key_value_heads", layer.num_attention_heads) for layer in layers)
+        if ranks > kv_heads:
             raise StartupError(f"--tensor-parallel is {ranks}; it can be at most the model's {kv_heads} KV heads")
     try:
         model = family.load(weights)

@@ -6,8 +6,8 @@ from tests.support.tiny_gguf import HEAD, MIXED, NEURONS, WIDTH, contents, rando
 
 # A block of 256 inputs holds several value heads, of several groups.
 GROUPS, HEADS, KEY, VALUE = 2, 8, 24, 32
-# transformers reads these files in fewer types.
-_TYPES = MIXED | {"up": ["Q4_1", "Q8_0"], "down": ["Q8_0", "IQ4_NL", "Q4_0"]}
+# transformers reads these files in fewer types, and needs an expert's gates and values in the same one.
+_TYPES = MIXED | {"up": MIXED["gate"], "down": ["Q8_0", "IQ4_NL", "Q4_0"]}
 
 
 def _add(made, layer, shapes):

@@ -110,7 +110,7 @@ def test_quantized_experts(tiny, tmp_path, recipe, ranks):
     check_against(*quantized(tiny, recipe, tmp_path), tensor_parallel=ranks)
 
 
-@pytest.mark.parametrize("ranks", [slow(1), 2])
+@pytest.mark.parametrize("ranks", [1, slow(2)])
 def test_mxfp4(tiny, tmp_path, ranks):
     config, stored, widened = in_mxfp4(tiny)
     stored = write_checkpoint(tmp_path / "stored", config | MXFP4, stored)
@@ -121,6 +121,33 @@ def test_mxfp4(tiny, tmp_path, ranks):
 @pytest.mark.parametrize("name", ["qwen3-moe-sparse", "mixtral", "gpt-oss"])
 def test_two_ranks(tiny, name):
     check_against(tiny(name), tiny(name), tensor_parallel=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3-moe", "gpt-oss", "mxfp4", "gptq"])
+def test_int8_is_close_to_exact_and_has_the_same_bits_in_any_batch(tiny, tmp_path, name):
+    if name == "mxfp4":
+        config, stored, _ = in_mxfp4(tiny)
+        folder = write_checkpoint(tmp_path, config | MXFP4, stored)
+    else:
+        folder = quantized(tiny, gptq(desc_act=True), tmp_path)[0] if name == "gptq" else tiny(name)
+    cases = [(PROMPT[:length], {"max_new_tokens": 5, "logprobs": 1, "use_cache": False}) for length in (1, 9, 40)]
+    with (
+        start_engine(folder, precision="int8", step_tokens=29) as lossy,
+        start_engine(folder, precision="exact") as exact,
+    ):
+        alone = [lossy.generate(prompt, **options).outputs for prompt, options in cases]
+        assert [result.outputs for result in lossy.all(cases * 3)] == alone * 3
+        # Rounding sends the odd token to another expert.
+        assert 0 < (torch.tensor(logprobs(lossy)) - torch.tensor(logprobs(exact))).abs().median() < 0.1
+
+
+def test_fused_experts_in_fp8_are_refused_by_name(tiny, tmp_path):
+    config, tensors = read_checkpoint(tiny("gpt-oss-packable"))
+    name = "model.layers.0.mlp.experts.down_proj"
+    tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(5, 1, 1)}
+    with pytest.raises(StartupError, match=f"{name} is stored as torch.float8_e4m3fn"):
+        load(write_checkpoint(tmp_path, config | {"quantization_config": fp8().config}, tensors))
 
 
 def test_mxfp4_stays_at_about_its_size(tiny, tmp_path):

@@ -32,7 +32,7 @@ def join(made, name, parts):
 
 
 @pytest.mark.parametrize(
-    ("make", "ranks"), [(qwen3_5_moe, 1), (lfm2, 1), slow(qwen3_5, 1), slow(qwen3_5_moe, 2), slow(lfm2, 2)]
+    ("make", "ranks"), [(qwen3_5_moe, 1), slow(lfm2, 1), slow(qwen3_5, 1), slow(qwen3_5_moe, 2), slow(lfm2, 2)]
 )
 def test_the_tokens_of_transformers_on_the_same_file(tmp_path, make, ranks):
     file = make().write(tmp_path / "model.gguf")
