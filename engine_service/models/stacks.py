@@ -14,7 +14,7 @@ from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Activation, Linear, Norm
 from engine_service.kernels.paging import PagedRows
-from engine_service.kernels.quantized import Matrix
+from engine_service.kernels.quantized import Matrix, dense
 from engine_service.models.base import Stack
 from engine_service.weights.reader import Weights
 
@@ -112,3 +112,21 @@ class Encoder(BlockStack):
     def projector(self) -> "Encoder":
         """The last part alone."""
         return Encoder(kernels=self.kernels, width=self.width, key_value_projections=self.key_value_projections)
+
+
+def embeddings_and_head(
+    weights: Weights, body: Weights, bias: Tensor | None = None
+) -> tuple[dict[str, Linear], Linear]:
+    """By "encoder" and "decoder". Tied tables are stored under any one of their names, or under all."""
+    tied = weights.checkpoint.config.tie_word_embeddings
+    own = {stack: f"{stack}.embed_tokens.weight" for stack in ("decoder", "encoder")}
+    stored = [name for name in ("shared.weight", *own.values()) if name in body]
+    table = body.matrix(stored[0] if stored else "shared.weight")
+    shared, head = weights.embedding_and_head(table, tied=tied, bias=bias)
+    embeddings = dict.fromkeys(own, shared)
+    for stack, name in own.items():
+        if name in stored[1:] and not torch.equal(separate := body.tensor(name), dense(table)):
+            if separate.shape != table.shape:
+                raise weights.refusal(f"the shape of its {stack}'s embeddings does not match its config.json")
+            embeddings[stack] = weights.kernels.pack_embedding(separate)
+    return embeddings, head

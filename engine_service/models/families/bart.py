@@ -11,11 +11,10 @@ from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Linear
 from engine_service.kernels.paging import PagedRows
-from engine_service.kernels.quantized import dense
 from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
 from engine_service.models.registry import family
-from engine_service.models.stacks import Block, Decoder, Encoder
+from engine_service.models.stacks import Block, Decoder, Encoder, embeddings_and_head
 from engine_service.weights.reader import Weights
 
 EPS = 1e-5
@@ -81,7 +80,8 @@ def read_stacks(
         raise weights.refusal(f"it is the decoder of a {config.model_type} model, without the encoder")
     if not getattr(config, "share_encoder_decoder_embeddings", True):
         raise weights.refusal("its encoder and decoder have separate vocabularies")
-    embeddings, head = _embeddings_and_head(weights, body)
+    bias = weights.tensor("final_logits_bias").flatten() if "final_logits_bias" in weights else torch.zeros(1)
+    embeddings, head = embeddings_and_head(weights, body, bias if bias.any() else None)
     projections = key_value_projections(body)
 
     def stack(name: str) -> dict[str, Any]:
@@ -101,23 +101,6 @@ def read_stacks(
         }
 
     return Stacks(stack("encoder") | {"key_value_projections": projections}, stack("decoder") | {"head": head})
-
-
-def _embeddings_and_head(weights: Weights, body: Weights) -> tuple[dict[str, Linear], Linear]:
-    """Tied tables are stored under any one of their names, or under all."""
-    tied = weights.checkpoint.config.tie_word_embeddings
-    own = {stack: f"{stack}.embed_tokens.weight" for stack in ("decoder", "encoder")}
-    stored = [name for name in ("shared.weight", *own.values()) if name in body]
-    table = body.matrix(stored[0] if stored else "shared.weight")
-    bias = weights.tensor("final_logits_bias").flatten() if "final_logits_bias" in weights else torch.zeros(1)
-    shared, head = weights.embedding_and_head(table, tied=tied, bias=bias if bias.any() else None)
-    embeddings = dict.fromkeys(own, shared)
-    for stack, name in own.items():
-        if name in stored[1:] and not torch.equal(separate := body.tensor(name), dense(table)):
-            if separate.shape != table.shape:
-                raise weights.refusal(f"the shape of its {stack}'s embeddings does not match its config.json")
-            embeddings[stack] = weights.kernels.pack_embedding(separate)
-    return embeddings, head
 
 
 def key_value_projections(body: Weights) -> dict[LayerCache, Linear]:

@@ -14,7 +14,7 @@ from engine_service.kernels.paging import PagedRows
 from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
 from engine_service.models.registry import family
-from engine_service.models.stacks import Block, Decoder, Encoder
+from engine_service.models.stacks import Block, Decoder, Encoder, embeddings_and_head
 from engine_service.weights.reader import Weights
 
 # See Attention.distance_bias.
@@ -48,12 +48,12 @@ class FeedForwardLayer:
 @family("t5", "mt5")
 def load(weights: Weights) -> Model:
     config = weights.checkpoint.config
-    embedding, head = weights.embedding_and_head(weights.matrix("shared.weight"), tied=True)
+    embeddings, head = embeddings_and_head(weights, weights)
     caches = [LayerCache(config.num_heads, config.d_kv) for _ in range(config.num_decoder_layers)]
     encoder = Encoder(
         kernels=weights.kernels,
         width=config.d_model,
-        embedding=embedding,
+        embedding=embeddings["encoder"],
         blocks=_layers(config, weights.under("encoder"), caches[:1] * config.num_layers, decodes=False),
         last_norm=weights.norm("encoder.final_layer_norm", config.layer_norm_epsilon),
         key_value_projections={
@@ -67,7 +67,7 @@ def load(weights: Weights) -> Model:
     decoder = Decoder(
         kernels=weights.kernels,
         width=config.d_model,
-        embedding=embedding,
+        embedding=embeddings["decoder"],
         blocks=_layers(config, weights.under("decoder"), caches, decodes=True),
         last_norm=last_norm,
         head=head,

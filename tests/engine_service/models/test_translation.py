@@ -6,6 +6,7 @@ import pytest
 from tandem.errors import StartupError
 from tests.support.engines import start_engine
 from tests.support.family_checks import check_bits, check_every_mode, check_tokens
+from tests.support.shapes.experts import read_checkpoint, write_checkpoint
 from tests.support.shapes.translation import SHAPES
 
 FAMILIES = ["mt5", "mbart", "m2m-100", "pegasus"]
@@ -27,6 +28,12 @@ def test_every_mode(tiny, name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_bits(tiny, name):
     check_bits(tiny(name))
+
+
+def test_a_tied_table_is_read_under_any_of_its_names(tiny, tmp_path):
+    config, tensors = read_checkpoint(tiny("mt5"))
+    tensors["decoder.embed_tokens.weight"] = tensors.pop("shared.weight")
+    check_tokens(write_checkpoint(tmp_path, config, tensors))
 
 
 @pytest.mark.parametrize(
