@@ -97,6 +97,8 @@ class Attention:
             check_width(None if norm is None else norm.weight, cache.value_dim)
         check_width(self.sinks, self.heads)
         check_width(self.rotation_axes, self.rotated_dim // 2)
+        if cache.window < 0:
+            raise ValueError(f"a sliding_window cannot be {cache.window}")
         if self.heads % cache.kv_heads:
             raise ValueError(f"{self.heads} heads cannot share {cache.kv_heads} KV heads evenly")
         if self.rotated_dim > (rotatable := cache.head_dim - cache.latent_dim):

@@ -85,6 +85,9 @@ class Decoder(BlockStack):
 
 def decoder_of(weights: Weights, table: Matrix, blocks: Sequence[Block], last_norm: Norm) -> Decoder:
     """Puts the blocks between this table of embeddings and the checkpoint's head."""
+    # transformers honours this key in the configuration of any decoder.
+    if getattr(weights.checkpoint.text_config, "is_causal", None) is False:
+        raise weights.refusal("its attention looks ahead (is_causal)")
     embedding, head = weights.embedding_and_head(table, tied=weights.checkpoint.config.tie_word_embeddings)
     width = weights.checkpoint.text_config.hidden_size
     return Decoder(

@@ -13,7 +13,7 @@ from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
 from engine_service.models.registry import family
 from engine_service.models.rotary import rotation_table
-from engine_service.models.stacks import Decoder
+from engine_service.models.stacks import Decoder, decoder_of
 from engine_service.weights.reader import Weights
 
 
@@ -71,17 +71,8 @@ def load_decoder(weights: Weights, body: Weights) -> Decoder:
         Block(config, body.under(f"layers.{index}"), rotations[kind], windows[kind])
         for index, kind in enumerate(config.layer_types)
     ]
-    tied = weights.checkpoint.config.tie_word_embeddings
-    embedding, head = weights.embedding_and_head(body.matrix("embed_tokens.weight"), tied=tied)
-    decoder = Decoder(
-        kernels=weights.kernels,
-        width=config.hidden_size,
-        embedding=embedding,
-        embedding_scale=config.hidden_size**0.5,
-        blocks=blocks,
-        last_norm=_norm(config, body, "norm"),
-        head=head,
-    )
+    decoder = decoder_of(weights, body.matrix("embed_tokens.weight"), blocks, _norm(config, body, "norm"))
+    decoder.embedding_scale = config.hidden_size**0.5
     decoder.cap_logits(config.final_logit_softcapping)
     return decoder
 

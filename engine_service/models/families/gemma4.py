@@ -25,7 +25,7 @@ from engine_service.models.families.llama import Mlp
 from engine_service.models.mixture import Mixture, Names
 from engine_service.models.registry import family
 from engine_service.models.rotary import rotation_table
-from engine_service.models.stacks import Decoder
+from engine_service.models.stacks import Decoder, decoder_of
 from engine_service.weights.reader import Shard, Weights
 
 
@@ -167,19 +167,13 @@ def load(weights: Weights) -> Model:
 def load_decoder(weights: Weights, body: Weights) -> Decoder:
     config = weights.checkpoint.text_config
     _check(config, weights)
-    tied = weights.checkpoint.config.tie_word_embeddings
-    embedding, head = weights.embedding_and_head(body.matrix("embed_tokens.weight"), tied=tied)
+    last_norm = body.norm("norm", config.rms_norm_eps)
     decoder = Gemma4Decoder(
-        kernels=weights.kernels,
-        width=config.hidden_size,
-        embedding=embedding,
-        embedding_scale=config.hidden_size**0.5,
-        blocks=_blocks(config, body),
-        last_norm=body.norm("norm", config.rms_norm_eps),
-        head=head,
+        **vars(decoder_of(weights, body.matrix("embed_tokens.weight"), _blocks(config, body), last_norm)),
         pad_token_id=config.pad_token_id or 0,
         media_token_ids=getattr(config, "media_token_ids", ()),
     )
+    decoder.embedding_scale = config.hidden_size**0.5
     decoder.cap_logits(config.final_logit_softcapping)
     return _with_layer_inputs(decoder, config, body) if config.hidden_size_per_layer_input else decoder
 
@@ -189,12 +183,15 @@ def _check(config: Any, weights: Weights) -> None:
         raise weights.refusal("its attention looks ahead (use_bidirectional_attention)")
     if others := set(config.layer_types) - {"full_attention", "sliding_attention"}:
         raise weights.refusal(f"it has {', '.join(sorted(others))} layers")
+    if "sliding_attention" in config.layer_types and config.sliding_window < 1:
+        raise weights.refusal(f"its sliding_window is {config.sliding_window}")
+    if kinds := {kind for kind in config.layer_types if not config.rope_parameters.get(kind)}:
+        raise weights.refusal(f"its rope_parameters lack {', '.join(sorted(kinds))}")
     if others := set(config.per_layer_attributes or ()) - {"head_dim", "num_key_value_heads"}:
         raise weights.refusal(f"its layers differ in {', '.join(sorted(others))}")
     layers = zip(config.layer_types, config.per_layer_config, strict=True)
-    if len({(kind, layer.head_dim, layer.num_key_value_heads) for kind, layer in layers}) > len(
-        set(config.layer_types)
-    ):
+    shapes = {(kind, layer.head_dim, layer.num_key_value_heads) for kind, layer in layers}
+    if len(shapes) > len(set(config.layer_types)):
         raise weights.refusal("its layers of one type differ in their heads")
     storing = config.layer_types[: max(config.num_hidden_layers - config.num_kv_shared_layers, 0)]
     if set(storing) != set(config.layer_types):

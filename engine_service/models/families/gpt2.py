@@ -13,7 +13,7 @@ from engine_service.kernels.quantized import Matrix
 from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
 from engine_service.models.registry import family
-from engine_service.models.stacks import Decoder
+from engine_service.models.stacks import decoder_of
 from engine_service.weights.reader import Shard, Weights
 
 _FUSED = re.compile(r"(.*c_attn)\.([qkv])(\.weight|\.bias)")
@@ -59,15 +59,9 @@ class Block:
 @family("gpt2", splits=True)
 def load(weights: Weights) -> Model:
     config, body = weights.checkpoint.config, weights.body("transformer")
-    embedding, head = weights.embedding_and_head(body.matrix("wte.weight"), tied=config.tie_word_embeddings)
     layers = _Projections(**vars(body.under("h")))
-    decoder = Decoder(
-        kernels=weights.kernels,
-        width=config.n_embd,
-        embedding=embedding,
-        positions=body.table("wpe.weight"),
-        blocks=[Block(config, layers.under(str(index)), index) for index in range(config.n_layer)],
-        last_norm=body.norm("ln_f", config.layer_norm_epsilon, centered=True),
-        head=head,
-    )
+    blocks = [Block(config, layers.under(str(index)), index) for index in range(config.n_layer)]
+    last_norm = body.norm("ln_f", config.layer_norm_epsilon, centered=True)
+    decoder = decoder_of(weights, body.matrix("wte.weight"), blocks, last_norm)
+    decoder.positions = body.table("wpe.weight")
     return Model(decoder, takes_token_types=True)

@@ -14,7 +14,7 @@ from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
 from engine_service.models.registry import family
 from engine_service.models.rotary import rotation_table
-from engine_service.models.stacks import Decoder
+from engine_service.models.stacks import Decoder, decoder_of
 from engine_service.weights.reader import Weights
 
 MODEL_TYPES = ("llama", "mistral", "ministral", "qwen2", "qwen3")
@@ -87,13 +87,4 @@ def load_decoder(
     blocks = [
         block(config, body.under(f"layers.{index}"), rotation, index) for index in range(config.num_hidden_layers)
     ]
-    tied = weights.checkpoint.config.tie_word_embeddings
-    embedding, head = weights.embedding_and_head(body.matrix("embed_tokens.weight"), tied=tied)
-    return Decoder(
-        kernels=weights.kernels,
-        width=config.hidden_size,
-        embedding=embedding,
-        blocks=blocks,
-        last_norm=body.norm("norm", config.rms_norm_eps),
-        head=head,
-    )
+    return decoder_of(weights, body.matrix("embed_tokens.weight"), blocks, body.norm("norm", config.rms_norm_eps))
