@@ -4,14 +4,17 @@ Layers that predict further tokens follow the others in a checkpoint. Like gener
 """
 
 import dataclasses
+import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from engine_service.kernels.attention import Attention, UpProjections
 from engine_service.kernels.experts import Neurons, Routing
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
+from engine_service.kernels.operands import Norm, check_width
 from engine_service.kernels.paging import PagedRows
 from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
@@ -19,7 +22,7 @@ from engine_service.models.families.llama import Mlp
 from engine_service.models.mixture import Mixture
 from engine_service.models.registry import family
 from engine_service.models.rotary import rotation_table
-from engine_service.models.stacks import Decoder
+from engine_service.models.stacks import decoder_of
 from engine_service.weights.reader import Shard, Weights
 
 # transformers does not give the two latent norms the configuration's value.
@@ -31,12 +34,16 @@ _ASSUMED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_fre
 class LatentAttention:
     """A token's cache is one latent and one rotated key, for all heads. Each rank holds all of it, and some heads."""
 
-    def __init__(self, config: Any, weights: Weights, rotation: Tensor) -> None:
+    def __init__(self, config: Any, weights: Weights, rotation: Tensor, input_norm: Norm) -> None:
         from transformers.modeling_rope_utils import yarn_apply_mscale
 
         heads, rank = config.num_attention_heads, config.kv_lora_rank
         whole = dataclasses.replace(weights, shard=Shard())
         has_latent_queries = config.q_lora_rank is not None
+        # A quantized cache rounds the latent and the rotated key to one scale, and the smaller would be lost. So the
+        # latent is stored at the key's size, and the projections that read it apply its norm's weight.
+        size = _rotated_key_size(config, weights, input_norm)
+        latent_scales = weights.floats("kv_a_layernorm.weight") / size
 
         self.query_down = whole.linear("q_a_proj") if has_latent_queries else None
         self.query_norm = weights.norm("q_a_layernorm", _LATENT_EPS) if has_latent_queries else None
@@ -48,10 +55,13 @@ class LatentAttention:
             scale=yarn_apply_mscale(config.rope_parameters, config.qk_head_dim**-0.5),
             rotation=rotation,
             rotates_neighbours=bool(config.rope_interleave),
-            key_norm=weights.norm("kv_a_layernorm", _LATENT_EPS),
+            key_norm=Norm(torch.full_like(latent_scales, size), _LATENT_EPS),
         )
         self.read = dataclasses.replace(
-            self.store, heads=weights.shard.count(heads), shares_keys=True, up_projections=_up(config, weights)
+            self.store,
+            heads=weights.shard.count(heads),
+            shares_keys=True,
+            up_projections=_up_projections(config, weights, latent_scales),
         )
         self.output = weights.joining_linear("o_proj", split=heads)
 
@@ -67,7 +77,7 @@ class Block:
     def __init__(self, config: Any, weights: Weights, rotation: Tensor, is_dense: bool) -> None:
         mlp, activation = weights.under("mlp"), activation_named(config.hidden_act)
         self.attention_norm = weights.norm("input_layernorm", config.rms_norm_eps)
-        self.attention = LatentAttention(config, weights.under("self_attn"), rotation)
+        self.attention = LatentAttention(config, weights.under("self_attn"), rotation, self.attention_norm)
         self.mlp_norm = weights.norm("post_attention_layernorm", config.rms_norm_eps)
 
         self.mlp: Mlp | None = None
@@ -102,23 +112,25 @@ def load(weights: Weights) -> Model:
         Block(config, body.under(f"layers.{index}"), rotation, is_dense=index < config.first_k_dense_replace)
         for index in range(config.num_hidden_layers)
     ]
-    embedding, head = weights.embedding_and_head(body.matrix("embed_tokens.weight"), tied=config.tie_word_embeddings)
-    decoder = Decoder(
-        kernels=weights.kernels,
-        width=config.hidden_size,
-        embedding=embedding,
-        blocks=blocks,
-        last_norm=body.norm("norm", config.rms_norm_eps),
-        head=head,
-    )
-    return Model(decoder)
+    last_norm = body.norm("norm", config.rms_norm_eps)
+    return Model(decoder_of(weights, body.matrix("embed_tokens.weight"), blocks, last_norm))
 
 
-def _up(config: Any, weights: Weights) -> UpProjections:
+def _rotated_key_size(config: Any, weights: Weights, input_norm: Norm) -> float:
+    """The root mean square to expect of its entries. As a power of two, it is the same on any machine."""
+    rows = weights.floats("kv_a_proj_with_mqa.weight")[-config.qk_rope_head_dim :]
+    check_width(rows, len(input_norm.weight))
+    variance = float((rows * input_norm.weight).square().sum(1).mean())
+    return 2.0 ** math.frexp(math.sqrt(variance))[1]
+
+
+def _up_projections(config: Any, weights: Weights, latent_scales: Tensor) -> UpProjections:
     heads, sizes = config.num_attention_heads, [config.qk_nope_head_dim, config.v_head_dim]
-    both = weights.table("kv_b_proj.weight")
+    both = weights.floats("kv_b_proj.weight")
     if both.shape != (heads * sum(sizes), config.kv_lora_rank):
         raise weights.refusal(f"the shape of {weights.prefix}kv_b_proj does not match its config.json")
+    check_width(latent_scales, config.kv_lora_rank)
+    both = (both * latent_scales).to(weights.kernels.dtype)
     keys, values = both.unflatten(0, (heads, -1))[weights.shard.part(heads, heads)].split(sizes, dim=1)
     return UpProjections(keys.contiguous(), values.mT.contiguous())
 

@@ -11,6 +11,7 @@ from tests.support.engines import start_engine
 from tests.support.family_checks import check_all, check_bits, check_every_mode, check_tokens, draw_cases
 from tests.support.oracle import Oracle
 from tests.support.schemes import fp8, save_checkpoint
+from tests.support.shapes.experts import read_checkpoint, write_checkpoint
 from tests.support.tiny import byte_level_tokenizer
 
 NAMES = ["gemma4", "gemma4-mixture", "deepseek-v3", "deepseek-v3-light"]
@@ -37,6 +38,12 @@ def test_bits(tiny, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma4-mixture", "deepseek-v3"])
+def test_bits_in_int8(tiny, name):
+    check_bits(tiny(name), precision="int8")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_two_ranks(tiny, name):
     check_tokens(tiny(name), name, tensor_parallel=2)
@@ -50,6 +57,19 @@ def test_two_ranks(tiny, name):
 def test_latent_and_shared_keys_are_cached_once(tiny, name, floats_a_token):
     with start_engine(tiny(name), cache_tokens=160) as engine:
         assert engine.info().load.cache_bytes == 160 * floats_a_token * 4
+
+
+@pytest.mark.parametrize("factor", [1 / 32, 32])
+def test_a_quantized_cache_keeps_a_latent_of_another_size_than_its_rotated_key(tiny, tmp_path, factor):
+    """What the norm loses the projection makes up for, so the model stays the same."""
+    config, tensors = read_checkpoint(tiny("deepseek-v3"))
+    for name in tensors:
+        tensors[name] = tensors[name] * (factor if "kv_a_layernorm" in name else 1 / factor if "kv_b" in name else 1)
+    model, prompt = write_checkpoint(tmp_path, config, tensors), list(range(40, 110))
+    expected = Oracle(model).logits(prompt[:-1]).log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
+    with start_engine(model, cache="quantized") as engine:
+        scored = engine.generate(prompt, max_new_tokens=0, prompt_logprobs=0).prompt_logprobs
+    assert (torch.tensor([entry.logprob for entry in scored]) - expected).abs().mean() < 0.05
 
 
 def test_deepseek_as_it_is_published(tiny, tmp_path):
@@ -86,6 +106,8 @@ def test_deepseek_as_it_is_published(tiny, tmp_path):
     [
         ("gemma4", {"use_bidirectional_attention": "all"}, "looks ahead"),
         ("gemma4", {"num_kv_shared_layers": 6}, "no earlier one whose keys"),
+        ("gemma4", {"sliding_window": 0}, "sliding_window is 0"),
+        ("gemma4", {"rope_parameters": {"full_attention": None}}, "rope_parameters lack full_attention, sliding"),
         ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
         ("deepseek-v3", {"v_head_dim": 12}, "kv_b_proj does not match"),
     ],
