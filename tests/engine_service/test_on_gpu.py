@@ -23,6 +23,7 @@ def _logprobs(result):
     [
         *("llama", "qwen3", "mistral", "gpt2", "t5", "bart", "gemma2"),
         *("mixtral", "qwen2-moe", "qwen3-next", "nemotron-h", "lfm2"),
+        *("gemma4", "gemma4-mixture", "deepseek-v3", "m2m-100"),
     ],
 )
 def test_float32_gives_the_tokens_of_generate(tiny, name):

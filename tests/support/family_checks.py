@@ -1,6 +1,7 @@
 """What every family is held to: the tokens of generate(), and the same bits whatever happens around a request."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -76,10 +77,17 @@ def check_tokens(model, seed=0, **settings):
 
 
 def check_every_mode(model, seed=0, count=24, **settings):
-    """Options drawn at random, with the model as its own draft model."""
+    """Options drawn at random, with the model as its own draft model; and a constraint."""
     oracle = Oracle(model)
     with start_engine(model, assistant_model=str(model), step_tokens=37, **settings) as engine:
         check_all(engine, oracle, draw_cases(oracle, seed, count))
+
+        pattern, prompt = "[a-z]*", [5, 6, 7]
+        pieces = oracle.tokenizer.get_vocab()
+        allowed = [oracle.tokenizer.eos_token_id, *(pieces[each] for each in pieces if re.fullmatch(pattern, each))]
+        for mode in ({"do_sample": True, "seed": 3}, {"num_beams": 3}):
+            result = engine.generate(prompt, regex=pattern, max_new_tokens=8, **mode)
+            oracle.check(result, prompt, prefix_allowed_tokens_fn=lambda *_: allowed, max_new_tokens=8, **mode)
 
 
 def check_bits(model, draft=None, cache_tokens=QUARTER, **settings):
