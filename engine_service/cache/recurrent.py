@@ -3,11 +3,13 @@
 Snapshots are taken where a sequence is likely to resume:
 
 - at the prompt's last block boundary, where the same prompt would;
+- at the boundary before that too, if the last lies in the few tokens that a chat's next turn may drop;
 - where two sequences were seen to part;
 - at the latest boundary, for a chat's next turn or after a preemption;
 - before a draft. When part of it is rejected, the accepted tokens run again with the next step.
 
-The last two pass: each is forgotten once there is a later one.
+The last two pass: each is forgotten once there is a later one. Only a draft's snapshot is sure to get a slot. The
+others are left out when the pool has no room for them.
 """
 
 import bisect
@@ -20,6 +22,9 @@ from engine_service.cache.prompt import Prompt
 from engine_service.cache.sequence import Owner, Sequence
 from engine_service.cache.state import RecurrentState
 
+# Chat templates may end a prompt with a few tokens, such as <think>, which they leave out once that turn is history.
+_TEMPLATE_TAIL = 8
+
 
 class RecurrentSequence(Sequence):
     state: RecurrentState
@@ -30,7 +35,10 @@ class RecurrentSequence(Sequence):
         super().__init__(owner, lane, prompt, tokens, source)
         self.state = RecurrentState(lane.pool, lane.state_blocks)
         # The lengths at which it leaves a snapshot for good.
-        self._lasting = {_boundary(len(prompt.tokens) - 1)} if prompt.is_shared else set()
+        tails = (1, _TEMPLATE_TAIL) if prompt.is_shared else ()
+        self._lasting = {_boundary(len(prompt.tokens) - tail) for tail in tails}
+        # Those at which other sequences of its request wait for one.
+        self._awaited: set[int] = set()
         # The snapshots that pass, with their lengths. Forks share this, so that those of a dropped beam pass too.
         self._passing: dict[bytes, int] = {}
         # How many of its tokens are not a draft.
@@ -62,25 +70,27 @@ class RecurrentSequence(Sequence):
         common = bisect.bisect(numbers, False, key=lambda number: ours[number] != theirs[number]) * BLOCK_TOKENS
         if common <= max(self.cached, other.cached):
             return False
-        self._lasting.add(common)
+        self._awaited.add(common)
         return True
 
     def reserve(self, keep: int, spare: int, *, frugal: bool) -> bool:
         self.state.cancel()
-        self.writable_until, pool, lacking = self.cached, self.lane.pool, self.state.shortfall()
-        if lacking and lacking + spare > pool.available:
+        self.writable_until = self.cached
+        # Without its snapshot, a rejected draft would have the whole sequence run again.
+        lacking = self.state.shortfall() + (self.lane.state_blocks if self.drafted else 0)
+        if lacking and lacking + spare > self.lane.pool.available:
             return False
         if not super().reserve(keep, spare + lacking, frugal=frugal):
             return False
         self._confirmed = len(self.tokens) - max(keep - 1, self.drafted)
+        # A draft model runs a token at a time, so its state before the draft is the one that it stands on.
         if 0 < self.cached == self._confirmed < len(self.tokens):
             self.state.publish(self._note_snapshot(self.cached))
-        stops = self._stops(frugal)
-        self.state.reserve(stops, room=0 if frugal and not stops else pool.available - lacking - spare)
+        self.state.reserve(self.cached, self._wanted_snapshots(frugal), spare)
         return True
 
     def advance(self, cached: int) -> None:
-        lengths = [length for length in sorted(self.state.writes(cached)) if length < cached or self._stops_at(length)]
+        lengths = [each for each in sorted(self.state.writes(cached)) if each < cached or self._may_resume_at(each)]
         self.state.advance(cached, {length: self._note_snapshot(length) for length in lengths})
         super().advance(cached)
         if lengths:
@@ -88,25 +98,29 @@ class RecurrentSequence(Sequence):
         # Each step needs slots of its own.
         self.writable_until = cached
 
-    def _stops_at(self, length: int) -> bool:
+    def _may_resume_at(self, length: int) -> bool:
         return length % BLOCK_TOKENS == 0 or length == self._confirmed < len(self.tokens)
 
-    def _stops(self, frugal: bool) -> list[int]:
-        """The lengths inside its next step that want a snapshot, the most useful first."""
+    def _wanted_snapshots(self, frugal: bool) -> list[int]:
+        """The lengths at which its next step should keep or leave one, the most useful first."""
         length = len(self.tokens)
-        passing = [] if frugal else [self._confirmed, _boundary(length)]
+        wanted = [*([self._confirmed] if self.drafted else []), *sorted(self._awaited)]
+        if not frugal:
+            wanted += [self.cached, *sorted(self._lasting), self._confirmed, _boundary(length)]
         end = min(length, self.cached + self.lane.step_rows)
-        inside = (stop for stop in dict.fromkeys([*sorted(self._lasting), *passing]) if self.cached < stop < end)
-        return [stop for stop in inside if not self.state.has(self._state_key(stop))]
+        inside = (each for each in dict.fromkeys(wanted) if self.cached <= each < end)
+        return [each for each in inside if each == self.cached or not self.state.has(self._state_key(each))]
 
     def _note_snapshot(self, length: int) -> bytes:
+        """Returns the key for a snapshot that is about to be published, and lists it if it is to pass."""
         key = self._state_key(length)
         # One that is there already may be another request's.
-        if length not in self._lasting and not self.state.has(key):
+        if length not in self._lasting | self._awaited and not self.state.has(key):
             self._passing[key] = length
         return key
 
     def _forget_passed(self) -> None:
+        """Keeps the latest snapshot outside a draft, and the latest such at a boundary."""
         confirmed = [length for length in self._passing.values() if length <= self._confirmed]
         latest = (
             max(confirmed, default=0),

@@ -29,7 +29,7 @@ class Sequence:
         self.tables = [BlockTable(lane.pool, window) for window in lane.windows]
         # Rows before `cached` are computed. Those from there to `writable_until` lie in blocks that it alone holds.
         self.cached = self.writable_until = 0
-        # How many of its last tokens are a draft that may be taken back, beyond those whose logits are wanted.
+        # How many of its last tokens are a draft that may be taken back.
         self.drafted = 0
         self._owner = owner
         self._keys: list[bytes] = []
@@ -51,10 +51,11 @@ class Sequence:
         twin = type(self)(self._owner, self.lane, self.prompt, self.tokens.copy(), self.source)
         twin.tables = [table.fork(self.cached) for table in self.tables]
         twin.cached = twin.writable_until = self.writable_until = self.cached
-        twin._keys, twin._published = self._keys.copy(), self._published
+        twin._keys, twin._published, twin.drafted = self._keys.copy(), self._published, self.drafted
         return twin
 
     def truncate(self, length: int) -> None:
+        self.drafted = max(self.drafted - len(self.tokens[length:]), 0)
         del self.tokens[length:]
         del self._keys[length // BLOCK_TOKENS :]
         if length < self.cached:

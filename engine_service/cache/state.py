@@ -39,17 +39,22 @@ class RecurrentState:
         """How many blocks `reserve` cannot do without."""
         return self._size if not self.slot or any(map(self._pool.is_shared, self.slot)) else 0
 
-    def reserve(self, snapshots: list[int], room: int) -> None:
-        """Takes slots for a step. Snapshots, the one that it stands on first, get at most `room` blocks more."""
-        if self.shortfall():
+    def reserve(self, start: int, snapshots: list[int], spare: int) -> None:
+        """Takes slots for a step from length `start`, and for the first of these snapshots that leave `spare` blocks.
+
+        A snapshot at `start` is the one that it stands on. To keep that, the step must write to another slot.
+        """
+        shortfall = self.shortfall()
+        if shortfall or not self._pool.is_published(self.slot[0]):
+            snapshots = [length for length in snapshots if length != start]
+        snapshots = snapshots[: max(self._pool.available - shortfall - spare, 0) // self._size]
+        if shortfall or start in snapshots:
             self._target = self._allocate()
-        elif room >= self._size and self._pool.is_published(self.slot[0]):
-            self._target, room = self._allocate(), room - self._size
         else:
             for block in self.slot:
                 self._pool.make_writable(block)
             self._target = self.slot
-        self._stops = {length: self._allocate() for length in snapshots[: max(room, 0) // self._size]}
+        self._stops = {length: self._allocate() for length in snapshots if length != start}
 
     def writes(self, end: int) -> dict[int, Slot]:
         """The slots that a step up to `end` fills, by the length whose state each gets."""

@@ -47,7 +47,10 @@ class PromptReader:
             part.scope, part.is_shared = scope, shared
         if sum(self._lane.least_blocks(len(part.tokens)) for part in parts) > self._lane.pool.capacity:
             length, capacity = sum(len(part.tokens) for part in parts), self._resources.main.cache_tokens
-            raise FieldError(field, f"got {length} tokens, which could never fit this engine's cache of {capacity}")
+            state_tokens = self._resources.main.layout.state_tokens
+            state = f", of which recurrent state takes {state_tokens}" if state_tokens else ""
+            problem = f"got {length} tokens, which could never fit this engine's cache of {capacity}{state}"
+            raise FieldError(field, problem)
         return prompt
 
     def _decoder_only(self, message: pb.DecoderOnlyInputs, field: str) -> Prompt:

@@ -26,6 +26,7 @@ class Branch:
             at = len(sequence.prompt.tokens) + len(self.tokens)
             if at < len(sequence.tokens):
                 if sequence.tokens[at] == token:
+                    sequence.drafted = len(sequence.tokens) - at - 1
                     continue
                 sequence.truncate(at)
             sequence.tokens.append(token)
@@ -48,6 +49,7 @@ class Branch:
         for sequence in self.sequences:
             sequence.truncate(len(sequence.prompt.tokens) + len(self.tokens))
             sequence.tokens += draft
+            sequence.drafted = len(draft)
 
     def fork(self, index: int = 0) -> "Branch":
         grammar = None if self.grammar is None else self.grammar.fork()

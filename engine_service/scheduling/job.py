@@ -17,12 +17,16 @@ class Job:
         # Whether it has had the pool to itself, and been evicted all the same, since it began to wait. It then
         # takes no block sooner than it must.
         self.has_restarted = False
+        # How many slots of recurrent state its forks and drafts may take for a step, and give back after it.
+        self.transient_slots = 0
         # The wanted sequences, after the sources that they read.
         self._needed: list[Sequence] = []
 
     def want(self, sequences: list[Sequence], keep: int) -> None:
         self.wanted, self.keep, self.has_restarted = sequences, keep, False
         self._needed = sequences
+        if len(sequences) > 1 or keep > 1:
+            self.transient_slots = max(self.transient_slots, len(sequences))
         if sequences[0].source is not None:
             self._needed = [*dict.fromkeys(each.source for each in sequences if each.source), *sequences]
         for sequence in sequences:

@@ -82,8 +82,7 @@ class Scheduler(Generic[J]):
         load = sum(min(job.rows, half) for job in ready)
         while self.waiting and load < budget and (not self.running or self._main.pool.available > self._refused_at):
             job = self.waiting[0]
-            # A block to spare for each running table keeps the newcomer from being preempted at once.
-            fits = job.reserve(spare=len(self.running) * len(self._main.windows))
+            fits = job.reserve(spare=self._headroom(job))
             if not fits and self.running:
                 job.evict()
                 self._refused_at = self._main.pool.available
@@ -93,6 +92,14 @@ class Scheduler(Generic[J]):
                 return
             ready.append(job)
             load += min(job.rows, half)
+
+    def _headroom(self, newcomer: J) -> int:
+        """A block for each running table, and the transient slots: with less, it would be preempted at once."""
+        if not self.running:
+            return 0
+        tables = len(self.running) * len(self._main.windows)
+        slots = sum(job.transient_slots for job in (*self.running, newcomer))
+        return tables + slots * self._main.state_blocks
 
     def _choose_lane(self, lanes: list[Lane]) -> Lane:
         """Other lanes go first, so that their jobs join the next main step, but delay it by about one step at most."""

@@ -6,7 +6,9 @@ from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BlockPool
 from engine_service.cache.prompt import Prompt
 from engine_service.cache.sequence_set import SequenceSet
+from engine_service.request.branch import Branch
 from engine_service.scheduling.job import Job
+from engine_service.scheduling.scheduler import Scheduler
 from tests.support.fake_memory import FakeMemory, compute
 
 SLOT = 5
@@ -56,9 +58,16 @@ def test_a_repeated_prompt_runs_its_last_block(length, rows):
 
 def test_a_second_turn_runs_what_is_new_and_a_long_answer_leaves_one_snapshot():
     hybrid = Hybrid()
-    hybrid.serve(range(100), [1] * 150)
+    hybrid.serve(range(110), [1] * 140)
     assert hybrid.snapshots == 2
-    assert hybrid.serve([*range(100), *[1] * 150, *[2] * 20]) == 270 - 240
+    assert hybrid.serve([*range(110), *[1] * 140, *[2] * 20]) == 270 - 240
+
+
+@pytest.mark.parametrize("length", [97, 100, 104])
+def test_a_second_turn_hits_though_the_template_drops_the_end_of_the_first_prompt(length):
+    hybrid, kept = Hybrid(), length - 5
+    hybrid.serve(range(length), [1] * 20)
+    assert hybrid.serve([*range(kept), *[2] * 30]) == kept % 16 + 30
 
 
 def test_the_third_prompt_with_a_common_start_resumes_where_the_first_two_parted():
@@ -78,6 +87,20 @@ def test_a_rejected_draft_runs_only_its_accepted_tokens_again():
         # A block's end among them has a snapshot too.
         rerun = min(accepted % 5, len(sequence.tokens) % 16)
     assert hybrid.snapshots <= 4
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_a_draft_runs_only_if_there_is_room_to_take_it_back(slots):
+    hybrid = Hybrid(7 + slots * SLOT)
+    branch = Branch([hybrid.open(range(100))], None, 0)
+    hybrid.rows_to_run(*branch.sequences)
+    for token in range(5):
+        branch.append(token)
+        branch.set_draft([7] * 3)
+        if slots == 1:
+            assert not compute(hybrid.memory, hybrid.job, branch.sequences, keep=4)
+            branch.set_draft([])
+        assert hybrid.rows_to_run(*branch.sequences, keep=1 if slots == 1 else 4) == (1 if slots == 1 else 4)
 
 
 def test_a_draft_model_goes_back_to_the_start_of_its_draft():
@@ -114,6 +137,15 @@ def test_forks_share_a_slot_until_they_run_and_dropped_ones_leave_nothing():
 def test_a_prompt_runs_in_the_fewest_blocks_that_intake_accepts(length):
     hybrid = Hybrid(Hybrid().lane.least_blocks(length))
     assert hybrid.serve(range(length)) == length
+
+
+@pytest.mark.parametrize("extra", range(2 * SLOT))
+def test_one_prompts_snapshots_do_not_take_the_room_of_a_negative_prompt(extra):
+    hybrid = Hybrid(2 * Hybrid().lane.least_blocks(40) + extra)
+    scheduler = Scheduler(hybrid.lane)
+    hybrid.job.want([hybrid.open([token] * 40) for token in (1, 2)], keep=1)
+    scheduler.add(hybrid.job)
+    assert scheduler.plan() is not None
 
 
 def test_an_offloaded_sequence_computes_only_its_partial_block_again():

@@ -1,10 +1,15 @@
 """The families with recurrent layers."""
 
+import json
 import random
+import shutil
 
 import pytest
+import torch
 
 from tandem.errors import StartupError
+from tandem.tensors import encode_tensor
+from tandem.v1.inputs_pb2 import ProcessorInputs
 from tests.support.drawing import draw_prompt
 from tests.support.engines import start_engine
 from tests.support.family_checks import CASES, answers, check_bits, check_every_mode, check_tokens
@@ -28,7 +33,10 @@ def test_every_mode(tiny, name):
 
 @pytest.mark.parametrize("name", mostly_slow("qwen3-next", "nemotron-h"))
 def test_bits_with_a_draft_model_that_is_often_wrong(tiny, name):
-    check_bits(tiny(name), draft=tiny("lfm2"), cache_tokens=640)
+    # Granite's state is the largest, and four beams must fit.
+    draft, cache_tokens = tiny("lfm2"), 960 if "granite" in name else 640
+    # By itself, transformers reads the tokenizer of one of these models differently.
+    check_bits(tiny(name), draft=draft, cache_tokens=cache_tokens, tokenizer=str(draft))
 
 
 @pytest.mark.parametrize("name", mostly_slow("qwen3-next"))
@@ -42,6 +50,7 @@ def test_bits_in_a_cache_that_hardly_holds_the_beams(tiny):
         roomy = answers(engine.all(CASES))
     with start_engine(model, assistant_model=str(model), cache="dynamic", cache_tokens=720) as engine:
         assert answers(engine.all(CASES)) == roomy
+        assert engine.info().load.preemptions > 0
         engine.assert_no_leak()
 
 
@@ -65,3 +74,31 @@ def test_state_counts_against_the_cache(tiny):
     with start_engine(tiny("qwen3.5-text"), cache_tokens=state_tokens + 32) as engine:
         result = engine.generate([5] * 20, max_new_tokens=30, eos_token_id=[])
         assert (len(result.token_ids), result.finish_reason) == (13, "capacity")
+        assert engine.refusal([5] * 33).endswith(f"of which recurrent state takes {state_tokens}")
+
+
+@pytest.mark.slow
+def test_drafts_and_guidance_end_no_sooner_than_the_cache_demands(tiny):
+    model, options = tiny("granite-hybrid"), {"max_new_tokens": 20, "eos_token_id": []}
+    drafting = {"use_assistant": True, "assistant_confidence_threshold": 0.0}
+    guided = {"guidance_scale": 2.0, "negative_prompt_ids": [6] * 40}
+    # A sequence takes 64 tokens, and its state the room of 112.
+    for cache_tokens, mode in ((176, drafting), (352, guided)):
+        with start_engine(model, assistant_model=str(model), cache_tokens=cache_tokens) as engine:
+            result = engine.generate([5] * 40, **options, **mode)
+        Oracle(model).check(result, [5] * 40, **options, **mode)
+
+
+def test_given_embeddings_are_scaled_and_steps_are_limited_as_the_configuration_says(tiny, tmp_path):
+    model = shutil.copytree(tiny("granite-hybrid-dense"), tmp_path / "model")
+    config = model / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"time_step_limit": [0.3, 0.9]}))
+    rows = torch.randn(1, 21, 72, generator=torch.Generator().manual_seed(0)) / 5
+    with torch.no_grad():
+        # With a cache, transformers limits the steps of the prompt only.
+        expected = Oracle(model).model(inputs_embeds=rows, use_cache=False).logits[0, -1].log_softmax(-1)
+    with start_engine(model) as engine:
+        inputs = ProcessorInputs(decoder_only={"prompt_embeds": encode_tensor(rows[0].numpy())})
+        result = engine.generate(inputs, max_new_tokens=1, logprobs=0)
+    assert result.token_ids == [expected.argmax()]
+    assert result.logprobs[0].logprob == pytest.approx(float(expected.max()), abs=5e-4)

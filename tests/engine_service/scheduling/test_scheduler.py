@@ -32,6 +32,7 @@ class Wanderer(Job):
         for child in children:
             child.truncate(len(child.tokens) - rng.randrange(self.keep))
             child.tokens += rng.choices(range(3), k=keep)
+            child.drafted = keep - 1
         self.steps, self.received = self.steps - 1, 0
         self.want(children, keep)
 
@@ -116,3 +117,14 @@ def test_a_long_prompt_neither_starves_nor_is_starved():
     steps = next(count for count in range(1, 1000) if step(scheduler, memory))
     assert steps == 400 // (32 - 12)
     assert all(job.steps == 1000 - steps for job in streams)
+
+
+def test_jobs_that_fork_and_draft_leave_each_other_room_for_their_state():
+    lane, memory = make_lane(400, 64, state_blocks=20)
+    scheduler, rng, left = Scheduler(lane), random.Random(0), 12
+    for token in range(left):
+        scheduler.add(Wanderer(rng, lane, Prompt([token] * 60), 40))
+    while left:
+        left -= len(step(scheduler, memory))
+    # With no room left for the slots that a step takes and gives back, there are over 60.
+    assert scheduler.preemptions < 30
