@@ -9,7 +9,7 @@ import torch
 from engine_service import diverse_beam
 from engine_service.kernels.interface import Kernels
 from engine_service.models.base import Model
-from engine_service.models.loading import load_model
+from engine_service.models.loading import family_of, load_model
 from engine_service.options.defaults import generation_settings, model_defaults
 from engine_service.options.languages import Languages, read_languages
 from engine_service.options.options import Options
@@ -80,6 +80,9 @@ def _load_resources(model_name: str, settings: EngineSettings) -> Resources:
     draft_checkpoint = None
     if settings.assistant_model:
         draft_checkpoint = find_checkpoint(settings.assistant_model, weights=True, tokenizer=settings.tokenizer)
+    # A model that is ruled out is told so, and not that its tokenizer is odd or that memory is short.
+    for chosen in filter(None, (checkpoint, draft_checkpoint)):
+        family_of(chosen)
     source, stored = open_weights(checkpoint), getattr(checkpoint.config, "dtype", None)
     kernels, precision = choose_kernels(settings, stored, quantized=source.is_quantized)
     tokenizer = checkpoint.load_tokenizer()

@@ -73,7 +73,12 @@ class Checkpoint:
 
     @cached_property
     def text_config(self) -> Any:
-        return getattr(self.config, "text_config", None) or self.config
+        config = getattr(self.config, "text_config", None) or self.config
+        for name in ("vocab_size", "hidden_size"):
+            if not getattr(config, name, None):
+                reason = f"its configuration describes no single text model (it has no {name})"
+                raise StartupError(f"{self.name} cannot be served: {reason}")
+        return config
 
     @cached_property
     def media_kinds(self) -> frozenset[str]:

@@ -90,7 +90,8 @@ def use_kernels(root: nn.Module, kernels: Kernels, head: nn.Module | None = None
     """Replaces the projections, and moves what is left to the kernels' device and type."""
     for parent in [module for module in root.modules() if next(module.children(), None) is not None]:
         for name, child in list(parent.named_children()):
-            if type(child) is nn.Linear:
+            # A router is small, and some read their projection's weight instead of calling it.
+            if type(child) is nn.Linear and not type(parent).__name__.endswith("Router"):
                 setattr(parent, name, KernelLinear(child, kernels, is_head=child is head))
     # Buffers keep their type: rotary frequencies need float32.
     for parameter in root.parameters():

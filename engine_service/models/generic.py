@@ -12,28 +12,18 @@ from engine_service.kernels.attention import Attention
 from engine_service.kernels.dry_run import DryRun
 from engine_service.kernels.host_memory import available_host_bytes
 from engine_service.kernels.interface import Kernels, Step
-from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.kernels.quantized import dense
 from engine_service.models.adapters import KernelExperts, OpaqueCall, use_kernels
 from engine_service.models.base import Model, Stack
+from engine_service.models.generic_attention import page_attention
+from engine_service.models.generic_limits import UnservableError, check_configuration, check_inputs
 from engine_service.weights.reader import Weights
 from tandem.errors import StartupError, first_line
 
 logger = logging.getLogger(__name__)
 
 _PROBE_TOKENS = 14
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
-
-
-class _UnservableError(Exception):
-    pass
-
-
-def _paged(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
-    """transformers' attention interface. Its tensors are [1, heads, rows, head_dim]."""
-    qkv = torch.cat([query[0], key[0], value[0]]).transpose(0, 1).flatten(1)
-    return module.paged_attention(qkv).view(1, query.shape[2], query.shape[1], query.shape[3]), None
 
 
 class _Given(nn.Module):
@@ -143,15 +133,14 @@ def load(weights: Weights) -> Model:
         return _load(weights)
     except (StartupError, MemoryError, torch.OutOfMemoryError):
         raise
-    except _UnservableError as error:
+    except UnservableError as error:
         raise weights.refusal(str(error)) from error
     except Exception as error:
-        raise weights.refusal(f"it does not run on flat rows ({first_line(error)})") from error
+        raise weights.refusal(f"transformers' code for it fails ({first_line(error)})") from error
 
 
 def _load(weights: Weights) -> Model:
-    from transformers import AttentionInterface
-
+    check_configuration(weights.checkpoint)
     model, config, kernels = _read(weights), weights.checkpoint.text_config, weights.kernels
     has_experts = False
     for parent in list(model.modules()):
@@ -162,10 +151,10 @@ def _load(weights: Weights) -> Model:
     use_kernels(model, kernels, head=model.get_output_embeddings())
 
     tokens = torch.randint(config.vocab_size, (1, _PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
-    expected = model(input_ids=tokens.to(kernels.device), use_cache=False).logits[0].float()
-    layers = _find_attention(model, tokens.to(kernels.device))
-    AttentionInterface.register("tandem", _paged)
-    model.config._attn_implementation = "tandem"
+    tokens = tokens.to(kernels.device)
+    expected = model(input_ids=tokens, use_cache=False).logits[0].float()
+    check_inputs(model, tokens, expected)
+    layers = page_attention(model, tokens)
     follows_length = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
     decoder = GenericDecoder(model, kernels, layers, routes=has_experts or follows_length)
     return Model(decoder, batch_invariant=False, probe=(tokens[0].tolist(), expected))
@@ -181,17 +170,7 @@ def _read(weights: Weights) -> Any:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     config = weights.checkpoint.config
-    if getattr(config, "is_encoder_decoder", False):
-        raise _UnservableError(
-            f"the encoder-decoder families are T5, BART, Marian and Whisper, not {config.model_type}"
-        )
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or weights.checkpoint.text_config is not config:
-        raise _UnservableError(f"{config.model_type} is not a causal language model of text alone")
-    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        raise _UnservableError(f"it has {', '.join(sorted(others))} layers, and only attention layers can be paged")
     kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if getattr(kind, "_is_stateful", False) or not kind._supports_attention_backend:
-        raise _UnservableError(f"{config.model_type} does not keep all of its state behind the attention interface")
     # transformers gets the weights widened, and must not quantize or round them again.
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
@@ -206,7 +185,7 @@ def _read(weights: Weights) -> Any:
         output_loading_info=True,
     )
     if report["missing_keys"]:
-        raise _UnservableError(f"its weights lack {min(report['missing_keys'])}")
+        raise UnservableError(f"its weights lack {min(report['missing_keys'])}")
     _widen_constants(model)
     return model
 
@@ -236,32 +215,3 @@ def _widen_constants(model: Any) -> None:
         if name not in stored:
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, buffer)
-
-
-def _find_attention(model: Any, tokens: Tensor) -> dict[nn.Module, Attention]:
-    """Runs the model once, and notes what each layer asks of attention."""
-    from transformers import AttentionInterface
-
-    config, layers = model.config, dict[nn.Module, Attention]()
-
-    def note(
-        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **asked: Any
-    ) -> tuple[Tensor, None]:
-        if module in layers or not getattr(module, "is_causal", True) or asked.get("s_aux") is not None:
-            raise _UnservableError("its attention has sinks, looks ahead, or runs twice in a layer")
-        kinds = getattr(config, "layer_types", None)
-        slides = not kinds or kinds[len(layers)] == "sliding_attention"
-        window = asked.get("sliding_window", getattr(config, "sliding_window", None) if slides else None)
-        if value.shape != key.shape:
-            raise _UnservableError("its keys and values differ in shape")
-        cache = LayerCache(key.shape[1], key.shape[3], window or 0)
-        scale = asked.get("scaling") or cache.head_dim**-0.5
-        layers[module] = Attention(cache, query.shape[1], scale, soft_cap=asked.get("softcap") or 0.0)
-        return query.transpose(1, 2).contiguous(), None
-
-    AttentionInterface.register("tandem_probe", note)
-    config._attn_implementation = "tandem_probe"
-    model(input_ids=tokens, use_cache=False)
-    if not layers:
-        raise _UnservableError("it never calls the attention interface")
-    return layers

@@ -5,19 +5,32 @@ import pkgutil
 
 from engine_service.models import families, generic
 from engine_service.models.base import Model
+from engine_service.models.generic_limits import UnservableError, check_configuration
 from engine_service.models.multimodal import nesting_family
 from engine_service.models.registry import FAMILIES, Family
 from engine_service.weights.reader import Weights
+from tandem.checkpoint import Checkpoint
 from tandem.errors import StartupError
 
 for _module in pkgutil.iter_modules(families.__path__):
     importlib.import_module(f"{families.__name__}.{_module.name}")
 
 
+def family_of(checkpoint: Checkpoint) -> Family:
+    """Refuses what the configuration alone rules out."""
+    any_other = Family(generic.load, splits=False)
+    if family := nesting_family(checkpoint, any_other) or FAMILIES.get(checkpoint.config.model_type):
+        return family
+    try:
+        check_configuration(checkpoint)
+    except UnservableError as error:
+        raise StartupError(f"{checkpoint.name} cannot be served: {error}") from error
+    return any_other
+
+
 def load_model(weights: Weights) -> Model:
     model_type, ranks = weights.checkpoint.config.model_type, weights.shard.ranks
-    any_other = Family(generic.load, splits=False)
-    family = nesting_family(weights.checkpoint, any_other) or FAMILIES.get(model_type, any_other)
+    family = family_of(weights.checkpoint)
     if ranks > 1:
         if not family.splits:
             splitting = ", ".join(name for name, other in FAMILIES.items() if other.splits)

@@ -76,16 +76,17 @@ class ModelRuntime:
         if self.model.probe is None:
             return
         tokens, expected = self.model.probe
-        refusal = f"{self.checkpoint.name} cannot be served: over paged attention"
+        refusal = f"{self.checkpoint.name} cannot be served: it"
         try:
             actual = self.run_alone(self.lane, Prompt(tokens), list(range(1, len(tokens) + 1)))
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            raise StartupError(f"{refusal} it fails with {first_line(error)}") from error
+            raise StartupError(f"{refusal} fails when a prompt runs in pieces ({first_line(error)})") from error
         drift = float((actual - expected).norm() / expected.norm())
         if not drift <= tolerance:
-            raise StartupError(f"{refusal} its logits are {drift:.1%} off its own")
+            reason = "depends on earlier tokens in a way that paged attention does not cover"
+            raise StartupError(f"{refusal} {reason} (its logits are {drift:.1%} off when a prompt runs in pieces)")
 
     def run_alone(self, lane: Lane, prompt: Prompt, ends: list[int]) -> Tensor:
         """Runs a prompt outside the scheduler, in chunks that end at `ends`, and returns all of its logits."""

@@ -35,9 +35,15 @@ def edit_config(folder, **values):
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("mamba", "only attention layers|attention interface"), ("bloom", "attention interface")]
+    ("name", "reason"),
+    [
+        ("mamba", "recurrent layers"),
+        ("bloom", "attention interface"),
+        ("falcon-alibi", "ALiBi"),
+        ("bert", "looks ahead"),
+    ],
 )
-def test_a_model_with_other_state_than_attention(tiny, name, reason):
+def test_a_model_that_paged_attention_does_not_cover(tiny, name, reason):
     with pytest.raises(StartupError, match=f"cannot be served: .*({reason})"), start_engine(tiny(name)):
         pass
 

@@ -72,6 +72,7 @@ CAUSAL = {
 
 
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 41}
+_FALCON = _SPECIAL | {"hidden_size": 72, "num_hidden_layers": 2, "num_attention_heads": 6, "initializer_range": 0.2}
 # Families with no file of their own.
 GENERIC = {
     "gpt-neox": ("gpt_neox", DECODER, torch.float16),
@@ -128,6 +129,8 @@ _OTHERS = {
         torch.float32,
     ),
     "mamba": ("mamba", _SPECIAL | {"hidden_size": 16, "num_hidden_layers": 1}, torch.float32),
+    "falcon-alibi": ("falcon", _FALCON | {"alibi": True}, torch.float32),
+    "bert": ("bert", DECODER, torch.float32),
     "bloom": ("bloom", _SPECIAL | {"hidden_size": 16, "n_layer": 1, "n_head": 2}, torch.float32),
 }
 
