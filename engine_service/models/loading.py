@@ -6,8 +6,9 @@ import pkgutil
 from engine_service.models import families, generic
 from engine_service.models.base import Model
 from engine_service.models.generic_limits import UnservableError, check_configuration
-from engine_service.models.multimodal import nesting_family
+from engine_service.models.multimodal import TEXT_ONLY, nesting_family
 from engine_service.models.registry import FAMILIES, Family
+from engine_service.models.towers.base import TOWERS
 from engine_service.weights.reader import Weights
 from tandem.checkpoint import Checkpoint
 from tandem.errors import StartupError
@@ -18,14 +19,13 @@ for _module in pkgutil.iter_modules(families.__path__):
 
 def family_of(checkpoint: Checkpoint) -> Family:
     """Refuses what the configuration alone rules out."""
-    any_other = Family(generic.load, splits=False)
-    if family := nesting_family(checkpoint, any_other) or FAMILIES.get(checkpoint.config.model_type):
-        return family
-    try:
-        check_configuration(checkpoint)
-    except UnservableError as error:
-        raise StartupError(f"{checkpoint.name} cannot be served: {error}") from error
-    return any_other
+    model_type, any_other = checkpoint.config.model_type, Family(generic.load, splits=False)
+    if model_type not in (*FAMILIES, *TOWERS, *TEXT_ONLY):
+        try:
+            check_configuration(checkpoint)
+        except UnservableError as error:
+            raise StartupError(f"{checkpoint.name} cannot be served: {error}") from error
+    return nesting_family(checkpoint, any_other) or FAMILIES.get(model_type, any_other)
 
 
 def load_model(weights: Weights) -> Model:

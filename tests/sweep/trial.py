@@ -157,8 +157,8 @@ def _compare(engine, model):
         else:
             return Verdict(FAULT, differences[0]) if differences else Verdict(NOT_TRIED, f"generate(): {failures[0]}")
     outcome = BUILT_IN if info.deterministic else GENERIC
-    is_nested = model.config.get_text_config() is not model.config
-    return Verdict(outcome + TEXT_ALONE * (is_nested and model.config.model_type not in _BUILT_IN_TYPES))
+    has_towers = any(hasattr(model.config, name) for name in ("text_config", "vision_config", "audio_config"))
+    return Verdict(outcome + TEXT_ALONE * (has_towers and model.config.model_type not in _BUILT_IN_TYPES))
 
 
 def _prompt(model, ids):
