@@ -4,14 +4,17 @@ import functools
 import importlib
 import io
 import json
+import shutil
 import sys
 from unittest import mock
 
 import av
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file
 from transformers.models.gemma4.processing_gemma4 import Gemma4Processor
 from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata
@@ -23,7 +26,11 @@ from tandem.settings.preprocess import PreprocessSettings
 from tandem.tensors import encode_tensor
 from tandem.v1 import inputs_pb2 as pb
 from tandem.vocabulary import load_vocabulary
-from tests.support.shapes.vision import MARKS, of_family
+from tests.support.oracle import Oracle
+from tests.support.schemes import save_checkpoint
+from tests.support.shapes.vision import MARKS, SHAPES, of_family
+
+BUILT_IN = [name for name in SHAPES if name != "ministral3-vision"]
 
 
 def noise(*shape, seed=0):
@@ -34,6 +41,34 @@ def noise(*shape, seed=0):
 def frames_of(file):
     with av.open(io.BytesIO(file)) as container:
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def rewritten(source, folder, *, config=lambda values: values, tensors=lambda named: named):
+    """A copy of a checkpoint, with its configuration and its tensors passed through these."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*.safetensors*"), dirs_exist_ok=True)
+    stored = {name: each for file in source.glob("*.safetensors") for name, each in load_file(file).items()}
+    save_checkpoint(folder, config(json.loads((source / "config.json").read_text())), tensors(stored))
+    return folder
+
+
+def oracle_of(folder):
+    return Oracle(folder, transformers.AutoModelForImageTextToText)
+
+
+def check_logprobs(engine, oracle, ours, theirs):
+    result = engine.generate(ours, max_new_tokens=8, eos_token_id=[], logprobs=0)
+    with torch.no_grad():
+        run = oracle.model.generate(
+            **theirs, max_new_tokens=8, eos_token_id=None, output_logits=True, return_dict_in_generate=True
+        )
+    assert result.token_ids == run.sequences[0, -8:].tolist()
+    expected = torch.cat(run.logits).log_softmax(-1).amax(-1).tolist()
+    assert [entry.logprob for entry in result.logprobs] == pytest.approx(expected, abs=5e-4)
+
+
+def families(*usual):
+    """Every shape with a tower, as parameters. Those that are not named are slow."""
+    return [pytest.param(name, marks=[] if name in usual else pytest.mark.slow) for name in BUILT_IN]
 
 
 class Prompts:

@@ -160,6 +160,9 @@ def save(name, shape, folder):
     torch.manual_seed(0)
     model = randomize(transformers.AutoModelForImageTextToText.from_config(config))
     _randomize_tower(model)
+    if model_type.startswith("gemma"):
+        # Its head is its scaled embeddings, so with a last norm near one it would only repeat the last token.
+        model.model.language_model.norm.weight.data.normal_(-1 if model_type == "gemma3" else 0, 1)
     model.to(dtype).save_pretrained(folder, max_shard_size="200KB")
     tokenizer.save_pretrained(folder)
     for file, settings in of_family(_PROCESSOR_FILES, model_type).items():
