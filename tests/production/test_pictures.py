@@ -61,6 +61,19 @@ def test_the_same_from_the_commands_and_with_no_torch_in_the_preprocessor(tiny, 
 
 
 @pytest.mark.slow
+def test_a_picture_that_takes_longer_than_a_step_may_is_no_hang(tiny):
+    folder, plugins = tiny("qwen3-vl"), [str(Path(__file__).with_name("slow_tower.py"))]
+    with (
+        cluster.engine(folder, plugin=plugins, max_step_seconds=1, max_blocked_seconds=1) as engine,
+        cluster.front(folder, engine) as front,
+        Client(str(front)) as client,
+    ):
+        result = client.generate("<image>", images=[Image(image_file(PHOTO))], max_new_tokens=2, min_new_tokens=2)
+        assert len(result.token_ids) == 2
+        assert engine.process.is_alive()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", families())
 def test_a_move_to_another_engine_changes_no_bit(start, tiny, trap, name):
     folder, files = tiny(name), [image_file(PHOTO), *[CLIP] * name.startswith("qwen")]

@@ -114,6 +114,7 @@ class _OverPillow(BaseVideoProcessor):
 
     def resize(self, image, size, resample, **_):
         frames = [Image.fromarray(frame.numpy()) for frame in image.flatten(0, 1).movedim(1, -1)]
+        frames = [frame.resize((size.width, frame.height), resample) for frame in frames]
         resized = np.stack([frame.resize((size.width, size.height), resample) for frame in frames])
         return torch.tensor(resized).movedim(-1, 1).unflatten(0, image.shape[:2]).contiguous()
 

@@ -31,6 +31,8 @@ class _VideoSettings:
     cap_pixels_per_frame: bool = False
     do_resize: bool = True
     resample: int = Image.Resampling.BICUBIC
+    # transformers shows Qwen2.5-VL every frame unless told otherwise, which few contexts could hold.
+    do_sample_frames: bool = True
     fps: float = 2
     num_frames: int | None = None
     min_frames: int = 4
@@ -79,8 +81,11 @@ class _Qwen(VisionProcessor):
         settings = self._video
         limit = options.num_frames or settings.num_frames or settings.max_frames
         has_fixed_count = settings.num_frames and not options.fps
+        wants_all = not (settings.do_sample_frames or options.fps or options.num_frames)
 
         def pick(total: int, seconds: float, fps: float, limit: int) -> list[int]:
+            if wants_all:
+                return list(range(total)) if total <= limit else self._spread(total, limit)
             wanted = limit if has_fixed_count else int(total / frame_rate(total, seconds) * fps)
             return self._spread(total, min(max(wanted, settings.min_frames), limit, total))
 
@@ -97,8 +102,10 @@ class _Qwen(VisionProcessor):
         groups = math.ceil(count / self._depth)
         tokens = self._count_tokens(height, width, self._cell, groups)
         pixels = np.empty((groups * self._depth, height, width, 3), np.uint8)
+        resample = options.resample_or(settings.resample)
         for index, frame in enumerate(chain([first], frames)):
-            pixels[index] = frame.resize((width, height), options.resample_or(settings.resample))
+            # The width first, as in torchvision. Pillow picks its own order, which shows at sharp edges.
+            pixels[index] = frame.resize((width, frame.height), resample).resize((width, height), resample)
         # The last frame fills up the last group.
         pixels[count:] = pixels[count - 1]
         expansion, timing = self._tell_time(video, self._video_token * tokens, groups)

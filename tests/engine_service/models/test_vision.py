@@ -1,5 +1,6 @@
 """The families with images: the tokens of generate(), and the same bits whatever happens around a request."""
 
+import json
 import re
 import shutil
 
@@ -9,6 +10,7 @@ import torch
 from tests.support.engines import start_engine
 from tests.support.family_checks import answers
 from tests.support.schemes import fp8
+from tests.support.shapes.vision import SHAPES, save
 from tests.support.vision import Prompts, check_logprobs, families, noise, oracle_of, rewritten
 
 MODES = [
@@ -169,6 +171,56 @@ def test_a_draft_model_that_reads_only_text_changes_no_token(tiny, tmp_path, nam
         result = engine.generate(prompts.ours(parts), **options)
     assert result.usage.drafted_tokens > 0
     oracle_of(folder).check(result, prompts.theirs(parts), **options)
+
+
+# The patches, windows and tables of positions are those of the published checkpoints, and the widths stay small.
+PUBLISHED = {
+    "qwen2.5-vl": (
+        {"patch_size": 14, "window_size": 112, "tokens_per_second": 2},
+        {"preprocessor_config.json": {"patch_size": 14, "min_pixels": 3136, "max_pixels": 12845056}},
+    ),
+    "qwen3.5-vision": (
+        {"patch_size": 16, "num_position_embeddings": 2304},
+        {
+            "preprocessor_config.json": {"patch_size": 16, "size": {"shortest_edge": 65536, "longest_edge": 16777216}},
+            "video_preprocessor_config.json": {"size": {"shortest_edge": 4096, "longest_edge": 25165824}},
+        },
+    ),
+    "mistral3": (
+        {"patch_size": 14, "image_size": 1540},
+        {
+            "preprocessor_config.json": {"patch_size": 14, "size": {"longest_edge": 1540}},
+            "processor_config.json": {"patch_size": 14, "spatial_merge_size": 2},
+        },
+    ),
+    "gemma3-vision": (
+        {"patch_size": 14, "image_size": 896},
+        {
+            "preprocessor_config.json": {"size": {"height": 896, "width": 896}, "resample": 2},
+            "processor_config.json": {"image_seq_length": 256},
+        },
+    ),
+    "gemma4-large-vision": (
+        {"patch_size": 16, "position_embedding_size": 10240},
+        {"processor_config.json": {"image_processor": {"patch_size": 16, "max_soft_tokens": 280}}},
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_pictures_of_real_sizes(tmp_path, name):
+    (model_type, values, dtype), (tower, files) = SHAPES[name], PUBLISHED[name]
+    values = values | {"vision_config": values["vision_config"] | tower}
+    save(
+        name, (model_type, values | {"mm_tokens_per_image": 256} if model_type == "gemma3" else values, dtype), tmp_path
+    )
+    for file, settings in files.items():
+        (tmp_path / file).write_text(json.dumps(settings))
+    prompts = Prompts(tmp_path)
+    parts = ["the ", noise(333, 500), *[noise(4, 120, 160)] * name.startswith("qwen"), " fox"]
+    with start_engine(tmp_path, step_tokens=100) as engine:
+        check_logprobs(engine, oracle_of(tmp_path), prompts.ours(parts), prompts.theirs(parts))
 
 
 def flat_config(values):

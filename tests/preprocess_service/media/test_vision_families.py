@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from transformers.video_utils import VideoMetadata
 
 from tandem.errors import FieldError, StartupError
@@ -116,6 +117,23 @@ def test_frames_of_a_file_are_picked_and_timed_as_transformers_does(prompts, nam
             "do_sample_frames": False,
         }
         check_video(family, inputs, family.library(text=[text], return_tensors="pt", **shown))
+
+
+@pytest.mark.parametrize("shape", [(4, 30, 41), (7, 90, 50), (2, 9, 11)])
+def test_frames_are_resized_as_by_the_function_that_torchvision_calls(prompts, shape):
+    video = noise(*shape)
+    ours = feature(prompts("qwen3-vl").ours([video]))[: len(video)]
+    frames = torch.tensor(video).movedim(-1, 1)
+    theirs = torch.nn.functional.interpolate(frames, ours.shape[1:3], mode="bicubic", antialias=True).movedim(1, -1)
+    assert np.abs(ours.astype(int) - theirs.numpy()).max() <= 2
+
+
+def test_a_checkpoint_that_samples_no_frames_is_shown_all_that_are_allowed(tiny, tmp_path):
+    folder = edited(tiny("qwen2.5-vl"), tmp_path, "preprocessor_config.json", do_sample_frames=False)
+    family = Prompts(folder, max_video_frames=12)
+    for total, options, shown in ((10, {}, 10), (30, {}, 12), (30, {"fps": 2}, 6)):
+        inputs = family.process(options, text="<video>", media=[{"data": video_file(total, 10, size=(32, 16))}])
+        assert len(feature(inputs)) == shown
 
 
 @pytest.mark.parametrize("name", FAMILIES)
