@@ -100,7 +100,8 @@ class Tower(ABC):
                     setattr(parent, key, _PatchProjection(child, self._kernels))
         use_kernels(module, self._kernels)
         for each in module.modules():
-            each.tandem_threads, each.note_progress = self._kernels.threads, self._note_progress
+            # Attention is given nothing of ours but the module that calls it.
+            vars(each).update(tandem_threads=self._kernels.threads, note_progress=self._note_progress)
             each.register_forward_hook(self._note_progress)
         return module
 

@@ -50,7 +50,7 @@ class Gemma4(Tower):
         hidden = encoder.patch_embedder(patches.reshape(1, rows * columns, -1), places, is_padding)
         hidden = encoder.encoder(hidden, None, places).last_hidden_state
         squares = hidden.view(rows // pool, pool, columns // pool, pool, -1).transpose(1, 2).flatten(2, 3)
-        pooled = sum(squares.float().unbind(2)).flatten(0, 1) / pool**2 * self._vision.hidden_size**0.5
+        pooled = squares.float().mean(2).flatten(0, 1) * self._vision.hidden_size**0.5
         if self._vision.standardize:
             pooled = (pooled - encoder.std_bias.float()) * encoder.std_scale.float()
         embedded: Tensor = self._projector(pooled.to(hidden.dtype))

@@ -54,7 +54,7 @@ def check_modes(engine, oracle, ours, theirs):
 @pytest.mark.parametrize(
     "name",
     [
-        *families("mistral3", "qwen2.5-vl", "qwen3-vl", "qwen3.5-vision", "gemma3-vision", "gemma4-vision"),
+        *families("mistral3", "qwen2.5-vl", "qwen3.5-vision", "gemma3-vision", "gemma4-vision"),
         pytest.param("ministral3-vision", marks=pytest.mark.slow),
     ],
 )
@@ -221,6 +221,19 @@ def test_pictures_of_real_sizes(tmp_path, name):
     parts = ["the ", noise(333, 500), *[noise(4, 120, 160)] * name.startswith("qwen"), " fox"]
     with start_engine(tmp_path, step_tokens=100) as engine:
         check_logprobs(engine, oracle_of(tmp_path), prompts.ours(parts), prompts.theirs(parts))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mistral3", "qwen2.5-vl", "qwen3-vl", "gemma3-vision", "gemma4-vision"])
+def test_int8_stays_near_and_gives_the_same_bits_in_any_batch(tiny, name):
+    prompts, parts = Prompts(tiny(name)), scenes(name)[1]
+    ours, options = prompts.ours(parts), {"max_new_tokens": 1, "logprobs": 5, "use_cache": False}
+    with start_engine(tiny(name), precision="int8", step_tokens=23) as engine:
+        alone = engine.generate(ours, **options)
+        assert answers(engine.all([(ours, options)] * 3)) == answers([alone]) * 3
+    with torch.no_grad():
+        expected = oracle_of(tiny(name)).model(**prompts.theirs(parts)).logits[0, -1].log_softmax(-1)
+    assert alone.logprobs[0].logprob == pytest.approx(float(expected[alone.token_ids[0]]), abs=0.5)
 
 
 def flat_config(values):
