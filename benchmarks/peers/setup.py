@@ -100,6 +100,9 @@ def _convert_to_gguf(model: str, target: Path) -> None:
     _prepare_conversion(target)
     # The converter would name the model after its folder, which is a commit's hash.
     flags = ["--outtype", "f16", "--outfile", target, "--model-name", model.rpartition("/")[2]]
+    if model == random_models.HYBRID:
+        # transformers builds no layer for multi-token prediction.
+        flags.append("--no-mtp")
     _run(PYTHON, _llama_cpp_source() / "convert_hf_to_gguf.py", checkpoint(model), *flags)
 
 
