@@ -58,6 +58,9 @@ class PromptReader:
         if message.HasField("prompt_embeds"):
             if message.prompt_token_ids or message.multi_modal_data:
                 raise FieldError(f"{field}.prompt_embeds", "cannot be combined with prompt_token_ids or media")
+            if not self._model.takes_embeds:
+                problem = "is set, but this model has an embedding of each token for each layer; send text or tokens"
+                raise FieldError(f"{field}.prompt_embeds", problem)
             prompt = self._embeds(message.prompt_embeds, f"{field}.prompt_embeds", most)
         else:
             prompt = Prompt(self._ids(message.prompt_token_ids, f"{field}.prompt_token_ids", most))

@@ -110,6 +110,7 @@ class Model:
     projector: Stack | None = None
     takes_token_types: bool = False
     takes_positions: bool = True
+    takes_embeds: bool = True
     images: ImageInput | None = None
     audio: AudioInput | None = None
     # The kinds of media that the checkpoint is made for and that are not served, each with the reason.

@@ -161,7 +161,8 @@ class DecoderWithLayerInputs(Gemma4Decoder):
 
 @family("gemma4_text", splits=True)
 def load(weights: Weights) -> Model:
-    return Model(load_decoder(weights, weights.body("model")))
+    decoder = load_decoder(weights, weights.body("model"))
+    return Model(decoder, takes_embeds=not isinstance(decoder, DecoderWithLayerInputs))
 
 
 def load_decoder(weights: Weights, body: Weights) -> Decoder:

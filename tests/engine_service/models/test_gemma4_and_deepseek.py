@@ -7,12 +7,14 @@ import torch
 from safetensors.torch import load_file
 
 from tandem.errors import StartupError
+from tandem.tensors import encode_tensor
+from tandem.v1.inputs_pb2 import ProcessorInputs
 from tests.support.engines import start_engine
 from tests.support.family_checks import check_all, check_bits, check_every_mode, check_tokens, draw_cases
 from tests.support.oracle import Oracle
 from tests.support.schemes import fp8, save_checkpoint
 from tests.support.shapes.experts import read_checkpoint, write_checkpoint
-from tests.support.tiny import byte_level_tokenizer
+from tests.support.tiny import DECODER, byte_level_tokenizer
 
 NAMES = ["gemma4", "gemma4-mixture", "deepseek-v3", "deepseek-v3-light"]
 
@@ -70,6 +72,13 @@ def test_a_quantized_cache_keeps_a_latent_of_another_size_than_its_rotated_key(t
     with start_engine(model, cache="quantized") as engine:
         scored = engine.generate(prompt, max_new_tokens=0, prompt_logprobs=0).prompt_logprobs
     assert (torch.tensor([entry.logprob for entry in scored]) - expected).abs().mean() < 0.05
+
+
+def test_embeddings_are_refused_where_the_layers_need_tokens(tiny):
+    embeds = encode_tensor(torch.ones(3, DECODER["hidden_size"]).numpy())
+    inputs = ProcessorInputs(decoder_only={"prompt_embeds": embeds})
+    with start_engine(tiny("gemma4")) as engine:
+        assert engine.refusal(inputs).startswith("inputs.decoder_only.prompt_embeds: is set, but this model has")
 
 
 def test_deepseek_as_it_is_published(tiny, tmp_path):
