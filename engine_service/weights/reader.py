@@ -105,21 +105,14 @@ class Weights:
         return Norm(self.floats(f"{name}.weight"), eps, bias, centered)
 
     def linear(
-        self,
-        *names: str,
-        activation: Activation = Activation.NONE,
-        gated: bool = False,
-        transposed: bool = False,
-        split: int = 1,
+        self, *names: str, activation: Activation = Activation.NONE, gated: bool = False, split: int = 1
     ) -> Linear:
         """Projections of one input become one product. The ranks share out the `split` units of each one's outputs."""
-        parts = [self.projection(name, transposed=transposed).own(self.shard, split) for name in names]
+        parts = [self.projection(name).own(self.shard, split) for name in names]
         return self.stacked(parts, activation=activation, gated=gated)
 
-    def projection(self, name: str, *, transposed: bool = False) -> Projection:
+    def projection(self, name: str) -> Projection:
         weight = self.matrix(f"{name}.weight")
-        # A quantized matrix always has its blocks along the inputs.
-        weight = weight.T if transposed and isinstance(weight, Tensor) else weight
         return Projection(self.prefix + name, weight, self._bias(name, len(weight)))
 
     def stacked(
