@@ -132,7 +132,8 @@ def _refusal(message):
     _, is_refusal, reason = message.partition(_REFUSAL)
     if not is_refusal or "\n" in message or _NO_REASON.search(reason):
         return Verdict(FAULT, message)
-    return Verdict(REFUSED + reason.partition(" (")[0], reason)
+    reason, _, particulars = reason.partition(" (")
+    return Verdict(REFUSED + reason, particulars.removesuffix(")"))
 
 
 def _compare(engine, model):
