@@ -39,13 +39,14 @@ _HEADS = ("lm_head", "language_model.lm_head", "model.language_model.lm_head")
 
 
 def nesting_family(checkpoint: Checkpoint, generic: Family) -> Family | None:
-    """None for a checkpoint that holds a text model alone."""
+    """None for a text model alone, and for one that is nested in a way that is not known here."""
     model_type, text_type = checkpoint.config.model_type, checkpoint.text_config.model_type
     is_own = text_type == f"{model_type}_text" and text_type in FAMILIES
     if model_type in (*TOWERS, *TEXT_ONLY) and (is_own or text_type in _PLAIN_HEADS):
         text, tower = FAMILIES.get(text_type, generic), TOWERS.get(model_type)
         return Family(lambda weights: _with_media(text.load(_text_weights(weights)), weights, tower), text.splits)
-    if checkpoint.media_kinds and model_type not in FAMILIES:
+    # A causal model may have towers without nesting anything.
+    if checkpoint.media_kinds and checkpoint.text_config is checkpoint.config and model_type not in FAMILIES:
         return Family(lambda weights: _with_media(generic.load(weights), weights, None), generic.splits)
     return None
 
