@@ -52,7 +52,8 @@ class _Observer:
     def mask(self, **asked: Any) -> Tensor:
         from transformers.masking_utils import eager_mask
 
-        mask: Tensor = eager_mask(**asked | {"allow_is_bidirectional_skip": False})
+        asked["allow_is_bidirectional_skip"] = False
+        mask: Tensor = eager_mask(**asked)
         self._windows.append((mask, asked.get("local_size") or 0))
         return mask
 
