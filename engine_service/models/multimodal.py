@@ -26,16 +26,21 @@ for _module in pkgutil.iter_modules(towers.__path__):
 TEXT_ONLY = (
     *("llava", "llava_next", "llava_next_video", "llava_onevision", "video_llava", "vipllava"),
     *("deepseek_vl", "got_ocr2", "idefics2", "internvl", "lfm2_vl", "lighton_ocr", "qwen2_vl", "video_llama_3"),
-    *("audioflamingo3", "glmasr", "qwen2_audio", "voxtral"),
+    *("deepseek_vl_hybrid", "llava_onevision1_5", "ovis2", "ovis2_5", "pp_chart2table"),
+    *("minicpm_ocr", "minicpmv4_6", "minicpmv4_7"),
+    *("audioflamingo3", "glmasr", "moss_transcribe_diarize", "musicflamingo", "qwen2_audio", "qwen3_asr", "voxtral"),
 )
 # The outer model applies the head itself, and so would leave out another text model's scaling or capping of logits.
-_PLAIN_HEADS = ("llama", "mistral", "ministral", "ministral3", "mixtral", "qwen2", "qwen3", "qwen3_moe", "lfm2")
+_PLAIN_HEADS = (
+    *("llama", "lfm2", "mistral", "ministral", "ministral3", "mixtral"),
+    *("qwen2", "qwen3", "qwen3_moe", "qwen3_5_text"),
+)
 # Where releases of transformers have kept the text model's body.
 _BODIES = (
     *("model.language_model.model", "model.language_model", "language_model.model.model", "language_model.model"),
-    *("language_model", "model.text_model", "text_model", "model"),
+    *("language_model", "model.text_model", "text_model", "llm.model", "model.model", "model"),
 )
-_HEADS = ("lm_head", "language_model.lm_head", "model.language_model.lm_head")
+_HEADS = ("lm_head", "language_model.lm_head", "model.language_model.lm_head", "llm.lm_head")
 
 
 def nesting_family(checkpoint: Checkpoint, generic: Family) -> Family | None:
