@@ -14,6 +14,7 @@ Values = dict[str, Any]
 _NEUTRAL = {
     "expert_count": 0,
     "expert_used_count": 0,
+    "expert_shared_feed_forward_length": 0,
     "pooling_type": 0,
     "attention.causal": True,
     "attention.sliding_window": 0,

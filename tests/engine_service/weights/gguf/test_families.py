@@ -48,7 +48,10 @@ FAMILIES = {
     ),
     "qwen3": (lambda: contents("qwen3", heads=8, tied=False), {"head_dim": HEAD}),
     "qwen3moe": (
-        lambda: with_experts(contents("qwen3moe")).set({"expert_feed_forward_length": NEURONS}),
+        # Qwen3-Coder's files state the size of a shared expert, though they have none.
+        lambda: with_experts(contents("qwen3moe")).set(
+            {"expert_feed_forward_length": NEURONS, "expert_shared_feed_forward_length": 0}
+        ),
         {"head_dim": HEAD, "moe_intermediate_size": NEURONS},
     ),
     "gemma2": (
