@@ -7,8 +7,8 @@ from tandem.errors import StartupError
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TAG = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?16|FP?32|(?:MX|NV)FP4)(?:_[a-z0-9]+)*(?![a-z0-9])", re.I)
-# Vision towers and calibration data, which lie beside the models.
-_NO_MODEL = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
+# Vision towers, llama.cpp's draft heads and calibration data, which lie beside the models.
+_NO_MODEL = re.compile(r"mmproj|(?:^|/)(?:mtp|dflash|dspark|eagle3)-|imatrix\.gguf$", re.IGNORECASE)
 
 
 def parts_of(name: str) -> list[str]:

@@ -30,6 +30,7 @@ for name in sys.argv[1:]:
 """
 NAMES = [
     *("README.md", "mmproj-Llama-3.2-1B-F16.gguf", "imatrix.gguf"),
+    *("mtp-Llama-3.2-1B-Q4_0.gguf", "drafts/eagle3-Llama-3.2-1B-Q6_K.gguf"),
     *(f"Llama-3.2-1B-{tag}.gguf" for tag in ("Q4_0", "Q4_0_4_4", "Q6_K", "Q6_K_L", "UD-Q6_K", "f16", "BF16", "IQ4_XS")),
     *("q8_0/model-00002-of-00002.gguf", "q8_0/model-00001-of-00002.gguf"),
     *("qwen2-q2_k-00001-of-00002.gguf", "qwen2-q2_k-00002-of-00002.gguf", "qwen2-q2_k.gguf"),
@@ -56,6 +57,12 @@ def find(variables, *names):
 )
 def test_a_tag_picks_one_model(tag, files):
     assert files_tagged(tag, NAMES, "there") == files
+
+
+def test_a_model_that_includes_its_draft_layer_is_a_model():
+    assert files_tagged("Q4_0", ["Qwen3.5-MTP-Q4_0.gguf", "mtp-Qwen3.5-Q4_0.gguf"], "there") == [
+        "Qwen3.5-MTP-Q4_0.gguf"
+    ]
 
 
 def test_a_tag_that_picks_none_or_several():
