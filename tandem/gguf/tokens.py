@@ -31,7 +31,7 @@ class Token(NamedTuple):
 
 def read_tokens(header: Header) -> list[Token]:
     texts = header.get_list(f"{KEYS}tokens", str)
-    types = header.get_list(f"{KEYS}token_type", int, [TokenType.NORMAL] * len(texts))
+    types = header.get_list(f"{KEYS}token_type", int, [TokenType.NORMAL.value] * len(texts))
     scores = header.get_list(f"{KEYS}scores", float, [0.0] * len(texts))
     if not len(texts) == len(types) == len(scores):
         raise header.refusal(f"it has {len(texts)} tokens, but {len(types)} token types and {len(scores)} scores")
@@ -63,7 +63,8 @@ def token_id(header: Header, role: str) -> int | None:
 def end_token_ids(header: Header) -> list[int]:
     stated = [index for role in ("eos", "eot", "eom") if (index := token_id(header, role)) is not None]
     texts = header.get_list(f"{KEYS}tokens", str, [])
-    is_harmony = all(text in texts for text in _HARMONY_END_TOKENS)
-    ends = _END_TOKENS - {"<|end|>"} | _HARMONY_END_TOKENS if is_harmony else _END_TOKENS
+    ends = _END_TOKENS
+    if all(text in texts for text in _HARMONY_END_TOKENS):
+        ends = (_END_TOKENS - {"<|end|>"}) | _HARMONY_END_TOKENS
     named = [index for index, text in enumerate(texts) if text in ends]
     return list(dict.fromkeys(stated + named))

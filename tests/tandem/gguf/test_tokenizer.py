@@ -72,7 +72,7 @@ def test_smollm2(smollm2):
     assert ours.added_tokens_decoder == smollm2.added_tokens_decoder
 
 
-@pytest.mark.parametrize("pre", ["gpt-2", "qwen2", "qwen35", "llama-bpe"])
+@pytest.mark.parametrize("pre", ["gpt-2", "qwen2", "qwen35", "llama-bpe", "lfm2"])
 def test_other_ways_to_split_text(smollm2, pre):
     """One vocabulary serves for all. Without its last merges, it has words that no merges lead to."""
     metadata = byte_level_metadata(smollm2, pre)
@@ -81,12 +81,22 @@ def test_other_ways_to_split_text(smollm2, pre):
     kinds = {"qwen2": transformers.Qwen2Tokenizer, "qwen35": transformers.Qwen3_5Tokenizer}
     kind = kinds.get(pre, transformers.GPT2Tokenizer)
     original = kind(vocab=vocab, merges=merges, bos_token="<|im_start|>", eos_token="<|im_end|>")
-    if pre == "llama-bpe":
+    if pre in ("llama-bpe", "lfm2"):
         split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(TikTokenConverter().pattern), "isolated")
         to_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         original.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([split, to_bytes])
         original.backend_tokenizer.model.ignore_merges = original.add_bos_token = True
     assert built(metadata)(TEXTS).input_ids == original(TEXTS).input_ids
+
+
+def test_gpt_4o_splits_at_capitals_and_keeps_endings():
+    """With no merges, a word is one token only because it is in the vocabulary."""
+    words = ["camel", "Case", " it's", " THEY'RE", " ", "123", "456", "7", " cafe\u0301", ".\n/", "path"]
+    to_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokens = ["<|startoftext|>", *(to_bytes.pre_tokenize_str(word)[0][0] for word in words)]
+    values = {"model": "gpt2", "pre": "gpt-4o", "tokens": tokens, "merges": [], "bos_token_id": 0}
+    ours = built({f"tokenizer.ggml.{key}": value for key, value in values.items()})
+    assert ours.encode("".join(words)) == list(range(1, len(tokens)))
 
 
 def test_the_flags_for_each_end_and_named_templates(smollm2):
