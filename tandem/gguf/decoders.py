@@ -65,6 +65,8 @@ def rope(settings: Settings) -> Values:
         return plain
     if kind not in ("linear", "yarn"):
         raise settings.header.refusal(f"its RoPE scaling {kind!r} is not one of none, linear, yarn")
+    if kind == "yarn" and plain["rope_theta"] <= 1:
+        raise settings.refusal("rope.freq_base", f"is {plain['rope_theta']}, and YaRN needs more than 1")
     scaled = plain | {"rope_type": kind, "factor": settings.positive("rope.scaling.factor", float, factor)}
     return scaled | _yarn(settings) if kind == "yarn" else scaled
 

@@ -189,6 +189,12 @@ def test_the_settings_of_yarn(tmp_path, caplog, stated, read):
     assert ("yarn_attn_factor below 1" in caplog.text) == (not read)
 
 
+def test_yarn_needs_a_base_above_one(tmp_path):
+    made = contents(layers=1).set({"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.freq_base": 1.0})
+    with pytest.raises(StartupError, match=r"llama.rope.freq_base is 1.0, and YaRN needs more than 1"):
+        _ = checkpoint_of(made, tmp_path).config
+
+
 def test_end_tokens_and_sampling_defaults(tmp_path, caplog):
     made = contents(layers=1)
     tokens = made.metadata["tokenizer.ggml.tokens"]
