@@ -89,6 +89,7 @@ def _sharing_and_mlps(settings: Settings, layers: int) -> Values:
 
 def _gemma4_experts(settings: Settings) -> Values:
     if not settings.get("expert_count", int, 0):
+        # A file may state the size of experts that it does not have.
         settings.get("expert_feed_forward_length", int, 0)
         return {}
     size = settings.positive("expert_feed_forward_length")

@@ -150,6 +150,15 @@ def test_fused_experts_in_fp8_are_refused_by_name(tiny, tmp_path):
         load(write_checkpoint(tmp_path, config | {"quantization_config": fp8().config}, tensors))
 
 
+@pytest.mark.slow
+def test_a_layer_that_predicts_further_tokens_is_not_run(tiny, tmp_path):
+    original = tiny("qwen3.5-moe-text")
+    config, tensors = read_checkpoint(original)
+    layer = "model.layers.1."
+    tensors |= {name.replace(layer, "mtp.layers.0."): -each for name, each in tensors.items() if layer in name}
+    check_against(write_checkpoint(tmp_path, config | {"mtp_num_hidden_layers": 1}, tensors), original)
+
+
 def test_mxfp4_stays_at_about_its_size(tiny, tmp_path):
     config, stored, _ = in_mxfp4(tiny)
     model = load(write_checkpoint(tmp_path, config | MXFP4, stored), CpuKernels(supported_instruction_sets()[0], 1))
