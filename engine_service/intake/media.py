@@ -34,6 +34,8 @@ def image_spans(items: Sequence[pb.MultiModalData], tokens: list[int], model: Mo
     spans = [span for rank, item in enumerate(items) for span in _spans(item, images, f"{field}[{rank}]")]
     spans.sort(key=lambda span: span.offset)
     _check_filled(items, tokens, images, field)
+    if any(later.offset < earlier.end for earlier, later in pairwise(spans)):
+        raise FieldError(field, "has the placeholders of one image between the lines of another")
     for span in spans:
         # Hashed now, which keeps the work off the engine's thread.
         _ = span.media_digest

@@ -71,3 +71,15 @@ def test_a_faulty_image_with_breaks_between_its_lines(tiny):
         (shift_last_run, "exactly one token between the lines"),
     ]
     check_refusals(tiny("mistral3"), ["the ", noise(12, 18), " fox"], faults)
+
+
+def test_an_image_in_place_of_another_images_line_break(tiny):
+    inputs = Prompts(tiny("mistral3")).ours(["the ", noise(12, 18), noise(6, 6), " fox"])
+    ids = inputs.decoder_only.prompt_token_ids
+    line, small = (item.placeholders[0] for item in inputs.decoder_only.multi_modal_data)
+    gap = line.offset + line.length
+    ids[gap], ids[small.offset] = ids[small.offset], ids[gap]
+    small.offset = gap
+    with start_engine(tiny("mistral3"), eager=True) as engine:
+        (refusal,) = engine.all([(inputs, {"max_new_tokens": 1})])
+    assert "multi_modal_data: has the placeholders of one image between" in refusal.message
