@@ -139,7 +139,9 @@ class ModelDrafter(Drafter):
         self._drafted_at, self._drafts = len(branches[0].tokens), {branch: [] for branch in branches}
         if prompt is None or host.draft_lane is None:
             return list(self._drafts.values())
-        context_left = host.draft_lane.context_length - len(prompt.tokens) - prompt.position_shift - self._drafted_at
+        # Both the tokens and their positions must fit. A picture may take fewer positions than tokens.
+        taken = len(prompt.tokens) + max(prompt.position_shift, 0) + self._drafted_at
+        context_left = host.draft_lane.context_length - taken
         most = min(room, options.num_assistant_tokens, context_left)
         for _ in range(worthwhile_length(self._acceptance.chance, host, most, host.draft_cost)):
             sequences = [self._caught_up(branch, prompt) for branch in branches]
