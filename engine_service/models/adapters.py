@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from engine_service.kernels.interface import Kernels
+from engine_service.kernels.operands import Activation
 from engine_service.models.activations import activation_named
 
 _numbers = itertools.count()
@@ -39,9 +40,11 @@ class OpaqueCall:
 
 
 class KernelLinear(nn.Module):
-    def __init__(self, linear: nn.Linear, kernels: Kernels, *, is_head: bool) -> None:
+    def __init__(
+        self, linear: nn.Linear, kernels: Kernels, *, is_head: bool, activation: Activation = Activation.NONE
+    ) -> None:
         super().__init__()
-        layer = kernels.pack(linear.weight.detach(), None if linear.bias is None else linear.bias.detach())
+        layer = kernels.pack(linear.weight.detach(), None if linear.bias is None else linear.bias.detach(), activation)
         product = kernels.logits if is_head else kernels.linear
         self._call = OpaqueCall(lambda rows: product(rows.to(kernels.dtype), layer), linear.out_features)
         self.in_features, self.out_features = linear.in_features, linear.out_features

@@ -1,7 +1,7 @@
 """Attention within one picture, in the form that transformers' modules call.
 
 It is the only part of a tower that torch runs on several threads. Activations and sums would round by how their rows
-are shared out, and engines with different --threads would then disagree.
+are shared out, and engines with different --threads would then disagree. Projections run on the kernels' threads.
 """
 
 from collections.abc import Iterator

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -13,10 +14,12 @@ from engine_service.models.adapters import KernelLinear, use_kernels
 from engine_service.models.base import ImageInput, Stack, Tiles
 from engine_service.models.stacks import Decoder
 from engine_service.models.towers import attention
+from engine_service.models.towers.activations import fuse_activations
 from engine_service.weights.reader import Weights
 
 Colours = float | tuple[float, float, float]
 CLIP_MEAN, CLIP_DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_SCALING = ("rescale_factor", "image_mean", "image_std")
 
 
 class Tower(ABC):
@@ -26,12 +29,13 @@ class Tower(ABC):
     name: ClassVar[str]
     # The mean and deviation of its pixels, where the checkpoint's processor states none.
     usual_colours: ClassVar[tuple[Colours, Colours]] = (0.5, 0.5)
+    usually_normalizes: ClassVar[bool] = True
     # Whether a checkpoint with no processor at all is served for text only.
     needs_settings: ClassVar[bool] = True
 
     def __init__(self, weights: Weights) -> None:
         self._weights, self._kernels, self._config = weights, weights.kernels, weights.checkpoint.config
-        self._image_settings = weights.checkpoint.processor_settings("image_processor")
+        self._image_settings = self._read_settings("image_processor")
         # Counts the parts that have run, to tell a slow picture from a hang.
         self.progress = 0
 
@@ -63,12 +67,24 @@ class Tower(ABC):
     def embed(self, picture: NDArray[Any]) -> Tensor:
         """`picture` is uint8 [height, width, 3], in a size that `reads` allows. Gives a row for each of its tokens."""
 
+    def _read_settings(self, part: str) -> dict[str, Any]:
+        """Refuses now what would otherwise fail with every picture."""
+        settings = self._weights.checkpoint.processor_settings(part)
+        try:
+            is_usable = bool(self._pixels(np.ones((1, 1, 3), np.uint8), settings).isfinite().all())
+        except (TypeError, ValueError, RuntimeError):
+            is_usable = False
+        if not is_usable:
+            stated = {name: settings[name] for name in _SCALING if name in settings}
+            raise self._weights.refusal(f"its {part} cannot scale red, green and blue with {stated}")
+        return settings
+
     def _pixels(self, picture: NDArray[Any], settings: dict[str, Any] | None = None) -> Tensor:
         """Scaled and centred as the processor's settings say, with the colours before the height and the width."""
-        settings = settings or self._image_settings
+        settings = self._image_settings if settings is None else settings
         scale = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1.0
         pixels = torch.tensor(picture * float(scale)).float()
-        if settings.get("do_normalize", True):
+        if settings.get("do_normalize", self.usually_normalizes):
             mean, deviation = self.usual_colours
             pixels -= torch.tensor(settings.get("image_mean", mean))
             pixels /= torch.tensor(settings.get("image_std", deviation))
@@ -98,6 +114,7 @@ class Tower(ABC):
             for key, child in list(parent.named_children()):
                 if isinstance(child, nn.Conv2d | nn.Conv3d) and child.kernel_size == child.stride:
                     setattr(parent, key, _PatchProjection(child, self._kernels))
+        fuse_activations(module, self._kernels)
         use_kernels(module, self._kernels)
         for each in module.modules():
             # Attention is given nothing of ours but the module that calls it.

@@ -18,13 +18,13 @@ _MAX_TOKENS = 1120
 class Gemma4(Tower):
     name = "vision_tower"
     usual_colours = (0.0, 1.0)
+    usually_normalizes = False
 
     def __init__(self, weights: Weights) -> None:
         from transformers.models.gemma4.modeling_gemma4 import Gemma4MultimodalEmbedder, Gemma4VisionModel
 
         super().__init__(weights)
         self._vision = vision = self._vision_config()
-        self._image_settings = {"do_normalize": False} | self._image_settings
         self._encoder = self._load(self.name, lambda: Gemma4VisionModel(vision))
         self._projector = self._load("embed_vision", lambda: Gemma4MultimodalEmbedder(vision, self._config.text_config))
 

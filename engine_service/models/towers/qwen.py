@@ -29,7 +29,7 @@ class Qwen(Tower):
         self._vision = vision = self._vision_config()
         if vision.out_hidden_size != (width := self._config.text_config.hidden_size):
             raise weights.refusal(f"its tower gives rows of {vision.out_hidden_size}, and its text model takes {width}")
-        self._video_settings = weights.checkpoint.processor_settings("video_processor")
+        self._video_settings = self._read_settings("video_processor")
         if self._config.model_type == "qwen2_5_vl":
             self._encoder = self._load(self.name, lambda: Qwen2_5_VisionTransformerPretrainedModel(vision))
         else:

@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 
+from tandem.errors import StartupError
 from tests.support.engines import start_engine
 from tests.support.family_checks import answers
 from tests.support.schemes import fp8
@@ -171,6 +172,34 @@ def test_a_draft_model_that_reads_only_text_changes_no_token(tiny, tmp_path, nam
         result = engine.generate(prompts.ours(parts), **options)
     assert result.usage.drafted_tokens > 0
     oracle_of(folder).check(result, prompts.theirs(parts), **options)
+
+
+@pytest.mark.slow
+def test_a_draft_model_stops_where_the_tokens_fill_its_context_though_their_positions_do_not(tiny, tmp_path):
+    def shorten(values):
+        return values | {"text_config": values["text_config"] | {"max_position_embeddings": 48}}
+
+    folder, parts = tiny("qwen3-vl"), ["the ", noise(80, 80), " fox"]
+    prompts, options = Prompts(folder), {"max_new_tokens": 12, **MODES[4]}
+    ours = prompts.ours(parts, max_pixels=6400)
+    assert len(ours.decoder_only.prompt_token_ids) > 100
+    with start_engine(folder, assistant_model=str(rewritten(folder, tmp_path, config=shorten))) as engine:
+        result = engine.generate(ours, **options)
+        assert result.token_ids == engine.generate(ours, max_new_tokens=12).token_ids
+    assert result.usage.drafted_tokens == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("part", "name", "value"),
+    [("image", "image_mean", [0.5, 0.5]), ("image", "rescale_factor", "1/255"), ("video", "image_std", [1, 0, 1])],
+)
+def test_settings_that_could_scale_no_picture_are_refused_at_start(tiny, tmp_path, part, name, value):
+    shutil.copytree(tiny("qwen3-vl"), tmp_path, dirs_exist_ok=True)
+    file = tmp_path / {"image": "preprocessor_config.json", "video": "video_preprocessor_config.json"}[part]
+    file.write_text(json.dumps(json.loads(file.read_text()) | {name: value}))
+    with pytest.raises(StartupError, match=f"its {part}_processor cannot scale .*{name}"), start_engine(tmp_path):
+        pass
 
 
 # The patches, windows and tables of positions are those of the published checkpoints, and the widths stay small.
