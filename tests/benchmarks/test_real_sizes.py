@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import real_sizes
+from benchmarks import families, real_sizes
 from benchmarks.peers import setup
 from benchmarks.studies import distance
-from benchmarks.workloads import FILE_WORKLOADS, SMOLLM
+from benchmarks.workloads import FAMILY_WORKLOADS, FILE_WORKLOADS, SMOLLM
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
@@ -30,3 +30,11 @@ def test_llama_cpp_scores_the_same_tokens_as_tandem():
 def test_an_unknown_kind_of_file_is_named():
     with pytest.raises(setup.MissingError, match="no kind of file named Q9_Z"):
         setup.gguf_file(SMOLLM, "Q9_Z")
+
+
+@pytest.mark.parametrize(("name", "gigabytes"), [("hybrid", 0.52), ("mixture", 0.34)])
+def test_every_system_runs_the_random_models(name, gigabytes):
+    small = {"requests": 2, "prompt_tokens": 24, "new_tokens": 8}
+    figures = families.measure(replace(FAMILY_WORKLOADS[name], **small), rounds=1)
+    assert all(figures[system]["rates"] for system in ("Tandem", "llama.cpp", "transformers"))
+    assert figures["memory"]["active"] / 1e9 == pytest.approx(gigabytes, abs=0.01)
