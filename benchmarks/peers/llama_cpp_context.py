@@ -71,11 +71,13 @@ class Context:
 
     def _save_or_restore(self, sequence: int) -> None:
         if state := self._states.get(sequence):
-            llama_cpp.llama_state_seq_set_data_ext(self._context, state, len(state), sequence, _RECURRENT_ONLY)
-            return
-        size = llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, _RECURRENT_ONLY)
-        state = self._states[sequence] = (ctypes.c_uint8 * size)()
-        llama_cpp.llama_state_seq_get_data_ext(self._context, state, size, sequence, _RECURRENT_ONLY)
+            copy = llama_cpp.llama_state_seq_set_data_ext
+        else:
+            size = llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, _RECURRENT_ONLY)
+            state = self._states[sequence] = (ctypes.c_uint8 * size)()
+            copy = llama_cpp.llama_state_seq_get_data_ext
+        if not copy(self._context, state, len(state), sequence, _RECURRENT_ONLY):
+            raise SystemExit("llama.cpp cannot copy a recurrent state")
 
     def append(self, pieces: list[list[int]], all_logits: bool = False) -> Iterator[np.ndarray]:
         """Takes a piece for each sequence, and yields the logits of its last token. They last until the next yield."""

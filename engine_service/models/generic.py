@@ -155,9 +155,14 @@ def _load(weights: Weights) -> Model:
     expected = model(input_ids=tokens, use_cache=False).logits[0].float()
     check_inputs(model, tokens, expected)
     layers = page_attention(model, tokens)
-    follows_length = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
-    decoder = GenericDecoder(model, kernels, layers, routes=has_experts or follows_length)
+    decoder = GenericDecoder(model, kernels, layers, routes=has_experts or _rotation_follows_length(config))
     return Model(decoder, batch_invariant=False, probe=(tokens[0].tolist(), expected))
+
+
+def _rotation_follows_length(config: Any) -> bool:
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [each for each in rope.values() if isinstance(each, dict)]
+    return any(each.get("rope_type") in ("dynamic", "longrope") for each in (rope, *by_layer_type))
 
 
 def _own_methods(module: nn.Module) -> set[str]:

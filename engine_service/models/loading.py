@@ -34,7 +34,7 @@ def load_model(weights: Weights) -> Model:
     if ranks > 1:
         if not family.splits:
             splitting = ", ".join(name for name, other in FAMILIES.items() if other.splits)
-            raise StartupError(f"--tensor-parallel splits only {splitting}, not {model_type}")
+            raise StartupError(f"--tensor-parallel splits only {splitting} and models built on them, not {model_type}")
         config = weights.checkpoint.text_config
         # transformers gives no one value for a setting in which the layers differ.
         layers = config.per_layer_config if config.per_layer_attributes else [config]
