@@ -18,7 +18,7 @@ run: $(READY)  ## Start both services, stream one answer, and stop
 	@$(BIN)/python scripts/demo.py
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-quick: $(READY)  ## A broad subset on tiny models, with no download
 	HF_HUB_OFFLINE=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK_TESTS)
