@@ -1,8 +1,14 @@
 import functools
+import os
 
 import pytest
+import torch
 
 from tests.support.excuses import pytest_sessionfinish, pytest_terminal_summary, pytest_testnodedown  # noqa: F401
+
+if not torch.cuda.is_available():
+    # Read when Triton is imported, which any test file may cause through transformers.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")

@@ -33,7 +33,7 @@ def load_model(weights: Weights) -> Model:
     family = family_of(weights.checkpoint)
     if ranks > 1:
         if not family.splits:
-            splitting = ", ".join(name for name, other in FAMILIES.items() if other.splits)
+            splitting = ", ".join(sorted(name for name, other in FAMILIES.items() if other.splits))
             raise StartupError(f"--tensor-parallel splits only {splitting} and models built on them, not {model_type}")
         config = weights.checkpoint.text_config
         # transformers gives no one value for a setting in which the layers differ.

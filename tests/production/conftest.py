@@ -17,9 +17,12 @@ class Trap:
         return {"stopping_criteria": [{"name": "trap", "arguments": f'{{"length": {length}}}'}]}
 
     def arm(self, action="block"):
-        self.release()
+        """Lets a caught engine go only afterwards, or it could take several steps in between."""
+        held = list(self._folder.glob("caught-*"))
         (self._folder / "draft").write_text(action)
         (self._folder / "draft").rename(self._folder / "armed")
+        for file in held:
+            file.unlink()
 
     def caught(self, *engines):
         (found,) = wait_until(lambda: list(self._folder.glob("caught-*")))

@@ -1,15 +1,9 @@
-import os
-
 import pytest
 import torch
 
 from engine_service.kernels.cpu.build import supported_instruction_sets
 from engine_service.kernels.cpu.kernels import CpuKernels
 from engine_service.kernels.cpu.panels import Layout
-
-if not torch.cuda.is_available():
-    # Read when the kernels are imported.
-    os.environ["TRITON_INTERPRET"] = "1"
 
 _SUPPORTED = supported_instruction_sets()
 # The best, and the plainest, which has other vector widths and tiles.

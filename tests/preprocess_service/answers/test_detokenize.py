@@ -45,7 +45,9 @@ TOKENIZERS = {
 @functools.cache
 def load(name):
     tokenizer = TOKENIZERS[name]()
-    checkpoint = SimpleNamespace(text_config=SimpleNamespace(vocab_size=len(tokenizer) + 3), read_json=lambda _: {})
+    checkpoint = SimpleNamespace(
+        text_config=SimpleNamespace(vocab_size=len(tokenizer) + 3), media_kinds=(), read_json=lambda _: {}
+    )
     return tokenizer.backend_tokenizer, load_vocabulary(checkpoint, tokenizer)
 
 
