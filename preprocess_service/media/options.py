@@ -60,6 +60,8 @@ def one_of(*values: int) -> Rule:
 
 
 FLAG: Rule = ("true or false", lambda value: type(value) is bool)
+COUNT: Rule = ("a whole number above 0", lambda value: type(value) is int and value > 0)
+FPS: Rules = {"fps": ("0.001 to 1000", lambda value: type(value) in (int, float) and 0.001 <= value <= 1000)}
 SIZE: Rules = {"size": (f'{{"longest_edge": 1 to {_LONGEST_EDGE}}}', _is_size)}
 RESAMPLE: Rules = {"resample": ("one of Pillow's filters, 0 to 5", lambda value: _is_int(value, 0, 5))}
 AREA: Rules = dict.fromkeys(
@@ -69,10 +71,7 @@ SPEECH_RULES: Rules = {"do_normalize": FLAG}
 
 
 def video_rules(max_frames: int) -> Rules:
-    return {
-        "num_frames": (f"1 to {max_frames}", lambda value: _is_int(value, 1, max_frames)),
-        "fps": ("0.001 to 1000", lambda value: type(value) in (int, float) and 0.001 <= value <= 1000),
-    }
+    return {"num_frames": (f"1 to {max_frames}", lambda value: _is_int(value, 1, max_frames)), **FPS}
 
 
 def read_options(text: str, field: str, rules: Rules) -> MediaOptions:

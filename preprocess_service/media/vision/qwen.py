@@ -12,10 +12,11 @@ from PIL import Image
 
 from preprocess_service.media.checkpoint_settings import build_processor
 from preprocess_service.media.items import MediaItem
-from preprocess_service.media.options import AREA, RESAMPLE, MediaOptions
+from preprocess_service.media.options import AREA, COUNT, FLAG, FPS, RESAMPLE, MediaOptions
 from preprocess_service.media.video import Sampling, Video, frame_rate
 from preprocess_service.media.vision.base import Mark, UnfitError, VisionProcessor, processor
 from tandem.checkpoint import Checkpoint
+from tandem.errors import StartupError
 from tandem.v1 import inputs_pb2 as pb
 
 _MAX_ASPECT_RATIO = 200
@@ -30,13 +31,21 @@ class _VideoSettings:
     max_video_tokens: int
     cap_pixels_per_frame: bool = False
     do_resize: bool = True
-    resample: int = Image.Resampling.BICUBIC
+    resample: int = Image.Resampling.BICUBIC.value
     # transformers shows Qwen2.5-VL every frame unless told otherwise, which few contexts could hold.
     do_sample_frames: bool = True
     fps: float = 2
     num_frames: int | None = None
     min_frames: int = 4
     max_frames: int = 768
+
+    def __post_init__(self) -> None:
+        counts = ("min_pixels", "max_pixels", "max_video_tokens", "num_frames", "min_frames", "max_frames")
+        flags = ("cap_pixels_per_frame", "do_resize", "do_sample_frames")
+        rules = dict.fromkeys(counts, COUNT) | dict.fromkeys(flags, FLAG) | RESAMPLE | FPS
+        for name, (allowed, accepts) in rules.items():
+            if (value := getattr(self, name)) is not None and not accepts(value):
+                raise StartupError(f"The checkpoint's video settings have {name} {value!r}; it must be {allowed}")
 
 
 class _Qwen(VisionProcessor):

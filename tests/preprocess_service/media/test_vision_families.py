@@ -200,6 +200,12 @@ def test_a_processor_that_does_not_fit_the_tower_is_refused(tiny, tmp_path):
         Prompts(edited(tiny("qwen3-vl"), tmp_path, "video_preprocessor_config.json", merge_size=4))
 
 
+@pytest.mark.parametrize(("name", "value"), [("fps", "2"), ("max_frames", 0), ("resample", 9), ("do_resize", "no")])
+def test_a_video_setting_that_cannot_be_used_is_refused_at_start(tiny, tmp_path, name, value):
+    with pytest.raises(StartupError, match=f"video settings have {name} {value!r}; it must be"):
+        Prompts(edited(tiny("qwen3-vl"), tmp_path, "video_preprocessor_config.json", **{name: value}))
+
+
 def test_the_fingerprint_covers_the_settings_for_video(prompts, tiny, tmp_path):
     other = Prompts(edited(tiny("qwen3-vl"), tmp_path, "video_preprocessor_config.json", fps=1))
     assert other.ours(["a"]).fingerprint != prompts("qwen3-vl").ours(["a"]).fingerprint
