@@ -13,8 +13,9 @@ def _trap(length):
 
     def criterion(input_ids, _scores):
         if input_ids.shape[1] >= length and (folder / "armed").exists():
+            # Read first: the test may delete the file as soon as it has its new name.
+            action, deadline = (folder / "armed").read_text(), time.monotonic() + 2.5
             caught = (folder / "armed").rename(folder / f"caught-{os.getpid()}")
-            action, deadline = caught.read_text(), time.monotonic() + 2.5
             if action == "crash":
                 Scheduler.plan = lambda _: 1 / 0
             while action == "block" and caught.exists():
