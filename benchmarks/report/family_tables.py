@@ -1,11 +1,9 @@
 """The tables of the hybrid and the mixture."""
 
-import statistics
-from typing import Any
-
 from benchmarks.ratios import Ratio
 from benchmarks.report.markdown import figure, table
 from benchmarks.report.peer_tables import conditions
+from benchmarks.report.real_size_tables import rate_cells
 from benchmarks.results import Results
 from benchmarks.systems.catalog import LLAMA_CPP, TANDEM, TRANSFORMERS
 from benchmarks.workloads import FAMILY_WORKLOADS
@@ -16,7 +14,7 @@ _PEERS = (LLAMA_CPP, TRANSFORMERS)
 
 def families(results: Results) -> str:
     rows = (
-        [name, phase, *_cells(results[name]["figures"], key)]
+        [name, phase, *rate_cells(results[name]["figures"], key, *_PEERS)]
         for name in FAMILY_WORKLOADS
         if name in results
         for phase, key in _PHASES.items()
@@ -37,11 +35,3 @@ def active_weights_limit(results: Results) -> str:
     return table(
         ["Workload", "Active weights, GB", "Bandwidth, GB/s", "Limit, tokens/s", "Tandem's share (spread)"], rows
     )
-
-
-def _cells(figures: dict[str, Any], key: str) -> list[str]:
-    own = figures[TANDEM][key]
-    cells = [figure(statistics.median(own))]
-    for peer in _PEERS:
-        cells += [figure(statistics.median(figures[peer][key])), Ratio.of(own, figures[peer][key]).with_verdict]
-    return cells

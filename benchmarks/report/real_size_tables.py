@@ -14,7 +14,7 @@ from benchmarks.workloads import FILE_WORKLOADS, FileWorkload
 
 def real_sizes(results: Results) -> str:
     rows = (
-        [workload.label, *_phase(figures, "prompt_rates"), *_phase(figures, "rates")]
+        [workload.label, *rate_cells(figures, "prompt_rates", LLAMA_CPP), *rate_cells(figures, "rates", LLAMA_CPP)]
         for workload, figures in _measured(results)
     )
     against = [LLAMA_CPP, "Ratio (spread)"]
@@ -43,6 +43,10 @@ def _measured(results: Results) -> Iterator[tuple[FileWorkload, dict[str, Any]]]
     return ((workload, results[name]["figures"]) for name, workload in FILE_WORKLOADS.items() if name in results)
 
 
-def _phase(figures: dict[str, Any], key: str) -> list[str]:
-    own, peer = figures[TANDEM][key], figures[LLAMA_CPP][key]
-    return [figure(statistics.median(own)), figure(statistics.median(peer)), Ratio.of(own, peer).with_verdict]
+def rate_cells(figures: dict[str, Any], key: str, *peers: str) -> list[str]:
+    """Tandem's median, and then each peer's with the ratio."""
+    own = figures[TANDEM][key]
+    cells = [figure(statistics.median(own))]
+    for peer in peers:
+        cells += [figure(statistics.median(figures[peer][key])), Ratio.of(own, figures[peer][key]).with_verdict]
+    return cells

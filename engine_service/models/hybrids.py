@@ -1,6 +1,5 @@
 """What the families with recurrent layers have in common."""
 
-import dataclasses
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +13,7 @@ from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Activation, Norm
 from engine_service.kernels.paging import PagedRows
 from engine_service.kernels.recurrence import Convolution, Rule, Scan
+from engine_service.models.stacks import check_layer_types
 from engine_service.weights.reader import Shard, Weights
 
 
@@ -25,8 +25,7 @@ class Mixer(Protocol):
 
 def check_layers(weights: Weights, known: Collection[str]) -> None:
     config, ranks = weights.checkpoint.text_config, weights.shard.ranks
-    if others := set(config.layer_types) - {"full_attention", *known}:
-        raise weights.refusal(f"it has {', '.join(sorted(others))} layers")
+    check_layer_types(weights, *known)
     if "full_attention" not in config.layer_types:
         raise weights.refusal("none of its layers has attention")
     # The first rank lays out a slot of state for all, so their blocks must be of one size.
@@ -36,7 +35,7 @@ def check_layers(weights: Weights, known: Collection[str]) -> None:
 
 def splitting(weights: Weights, units: int) -> Weights:
     """A recurrent layer whose units do not divide evenly runs whole on every rank."""
-    return dataclasses.replace(weights, shard=Shard()) if units % weights.shard.ranks else weights
+    return weights.unsplit() if units % weights.shard.ranks else weights
 
 
 def load_convolution(weights: Weights, channels: Sequence[Tensor], activation: Activation) -> Convolution:

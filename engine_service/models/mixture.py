@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -75,6 +75,19 @@ class Mixture:
     def forward(self, ops: Kernels, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         x = x if norm is None else ops.normalize(x, norm)
         return ops.experts(x, ops.route(x, self.router), self.experts, residual)
+
+
+def grouped_routing(config: Any, weights: Weights) -> Routing:
+    """DeepSeek-V3's, which other families have taken over with its names."""
+    return Routing(
+        config.num_experts_per_tok,
+        sigmoid=True,
+        renormalizes=bool(config.norm_topk_prob),
+        scale=config.routed_scaling_factor,
+        correction=weights.floats("gate.e_score_correction_bias"),
+        groups=config.n_group,
+        kept_groups=config.topk_group,
+    )
 
 
 def _load_router(weights: Weights, name: str, count: int, routing: Routing) -> Router:

@@ -43,10 +43,6 @@ class BlockStack(Stack):
         rows = self.kernels.embed(self.embedding, ids)
         return rows if self.embedding_scale == 1 else rows * self.embedding_scale
 
-    def embed_media(self, data: NDArray[Any]) -> Tensor:
-        assert self.media_tower is not None
-        return self.media_tower(data)
-
     def add_positions(self, hidden: Tensor, positions: Tensor) -> Tensor:
         return hidden if self.positions is None else hidden + self.positions.index_select(0, positions)
 
@@ -81,6 +77,12 @@ class Decoder(BlockStack):
     def logits(self, ops: Kernels, hidden: Tensor) -> Tensor:
         logits = ops.logits(hidden, self.head, self.last_norm)
         return logits if self.logit_scale == 1 else logits.mul_(self.logit_scale)
+
+
+def check_layer_types(weights: Weights, *known: str) -> None:
+    """Refuses any type of layer but these and full attention."""
+    if others := set(weights.checkpoint.text_config.layer_types) - {"full_attention", *known}:
+        raise weights.refusal(f"it has {', '.join(sorted(others))} layers")
 
 
 def decoder_of(weights: Weights, table: Matrix, blocks: Sequence[Block], last_norm: Norm) -> Decoder:

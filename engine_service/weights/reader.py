@@ -78,6 +78,10 @@ class Weights:
         part = self.under(prefix)
         return part if any(name.startswith(part.prefix) for name in self.source.places) else self
 
+    def unsplit(self) -> "Weights":
+        """For a layer that every rank runs whole."""
+        return dataclasses.replace(self, shard=Shard())
+
     def refusal(self, reason: str) -> StartupError:
         return StartupError(f"{self.checkpoint.name} cannot be served: {reason}")
 

@@ -2,7 +2,9 @@
 
 from collections import Counter
 
-from engine_service.cache.pool import BLOCK_TOKENS, Storage
+from engine_service.cache.pool import BLOCK_TOKENS, BlockPool, Storage
+from engine_service.cache.sequence_set import SequenceSet
+from engine_service.scheduling.job import Job
 
 
 class FakeMemory(Storage):
@@ -92,3 +94,21 @@ def compute(memory, job, sequences, keep=1):
         memory.run(sequence, sequence.cached, end)
         sequence.advance(end)
     return False
+
+
+class LoneRequest:
+    """One request in a pool of its own."""
+
+    def __init__(self, capacity, tier_slots):
+        self.memory, self.job = FakeMemory(tier_slots), Job(SequenceSet())
+        self.pool = BlockPool(capacity, self.memory)
+
+    def rows_to_run(self, *sequences, keep=1):
+        before = self.memory.rows_run
+        assert compute(self.memory, self.job, list(sequences), keep)
+        return self.memory.rows_run - before
+
+    def grow(self, sequence, tokens):
+        for token in tokens:
+            sequence.append(token)
+            assert self.rows_to_run(sequence) == 1

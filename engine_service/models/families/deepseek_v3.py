@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from engine_service.kernels.attention import Attention, UpProjections
-from engine_service.kernels.experts import Neurons, Routing
+from engine_service.kernels.experts import Neurons
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Norm, check_width
@@ -19,11 +19,11 @@ from engine_service.kernels.paging import PagedRows
 from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
 from engine_service.models.families.llama import Mlp
-from engine_service.models.mixture import Mixture
+from engine_service.models.mixture import Mixture, grouped_routing
 from engine_service.models.registry import family
 from engine_service.models.rotary import rotation_table
 from engine_service.models.stacks import decoder_of
-from engine_service.weights.reader import Shard, Weights
+from engine_service.weights.reader import Weights
 
 # transformers does not give the two latent norms the configuration's value.
 _LATENT_EPS = 1e-6
@@ -38,7 +38,7 @@ class LatentAttention:
         from transformers.modeling_rope_utils import yarn_apply_mscale
 
         heads, rank = config.num_attention_heads, config.kv_lora_rank
-        whole = dataclasses.replace(weights, shard=Shard())
+        whole = weights.unsplit()
         has_latent_queries = config.q_lora_rank is not None
         # A quantized cache rounds the latent and the rotated key to one scale, and the smaller would be lost. So the
         # latent is stored at the key's size, and the projections that read it apply its norm's weight.
@@ -136,15 +136,7 @@ def _up_projections(config: Any, weights: Weights, latent_scales: Tensor) -> UpP
 
 
 def _mixture(config: Any, weights: Weights) -> Mixture:
-    routing = Routing(
-        config.num_experts_per_tok,
-        sigmoid=True,
-        renormalizes=bool(config.norm_topk_prob),
-        scale=config.routed_scaling_factor,
-        correction=weights.floats("gate.e_score_correction_bias"),
-        groups=config.n_group,
-        kept_groups=config.topk_group,
-    )
+    routing = grouped_routing(config, weights)
     neurons = Neurons(activation_named(config.hidden_act))
     count, size = config.n_routed_experts, config.moe_intermediate_size
     return Mixture(weights, count=count, size=size, routing=routing, neurons=neurons)

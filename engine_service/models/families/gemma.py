@@ -13,7 +13,7 @@ from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
 from engine_service.models.registry import family
 from engine_service.models.rotary import rotation_table
-from engine_service.models.stacks import Decoder, decoder_of
+from engine_service.models.stacks import Decoder, check_layer_types, decoder_of
 from engine_service.weights.reader import Weights
 
 
@@ -64,8 +64,7 @@ def load_decoder(weights: Weights, body: Weights) -> Decoder:
     if getattr(config, "use_bidirectional_attention", False):
         raise weights.refusal("its attention looks ahead (use_bidirectional_attention)")
     windows = {"full_attention": 0, "sliding_attention": config.sliding_window}
-    if others := set(config.layer_types) - windows.keys():
-        raise weights.refusal(f"it has {', '.join(sorted(others))} layers")
+    check_layer_types(weights, *windows)
     rotations = {kind: rotation_table(weights, kind) for kind in set(config.layer_types)}
     blocks = [
         Block(config, body.under(f"layers.{index}"), rotations[kind], windows[kind])

@@ -6,7 +6,6 @@
 - a mixture of experts beside each MLP.
 """
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,8 +24,8 @@ from engine_service.models.families.llama import Mlp
 from engine_service.models.mixture import Mixture, Names
 from engine_service.models.registry import family
 from engine_service.models.rotary import rotation_table
-from engine_service.models.stacks import Decoder, decoder_of
-from engine_service.weights.reader import Shard, Weights
+from engine_service.models.stacks import Decoder, check_layer_types, decoder_of
+from engine_service.weights.reader import Weights
 
 
 class SelfAttention:
@@ -80,7 +79,7 @@ class LayerInputGate:
     """Lets a layer's own embedding of the token in."""
 
     def __init__(self, config: Any, weights: Weights) -> None:
-        whole = dataclasses.replace(weights, shard=Shard())
+        whole = weights.unsplit()
         self.gate = whole.linear("per_layer_input_gate", activation=activation_named(config.hidden_activation))
         self.output = whole.linear("per_layer_projection")
         self.norm = weights.norm("post_per_layer_input_norm", config.rms_norm_eps)
@@ -182,8 +181,7 @@ def load_decoder(weights: Weights, body: Weights) -> Decoder:
 def _check(config: Any, weights: Weights) -> None:
     if config.use_bidirectional_attention == "all":
         raise weights.refusal("its attention looks ahead (use_bidirectional_attention)")
-    if others := set(config.layer_types) - {"full_attention", "sliding_attention"}:
-        raise weights.refusal(f"it has {', '.join(sorted(others))} layers")
+    check_layer_types(weights, "sliding_attention")
     if "sliding_attention" in config.layer_types and config.sliding_window < 1:
         raise weights.refusal(f"its sliding_window is {config.sliding_window}")
     if kinds := {kind for kind in config.layer_types if not config.rope_parameters.get(kind)}:
@@ -228,6 +226,6 @@ def _with_layer_inputs(decoder: Gemma4Decoder, config: Any, body: Weights) -> De
         **vars(decoder) | {"width": config.hidden_size + table.shape[1]},
         # Only the first rank embeds.
         layer_embedding=body.kernels.pack_embedding(table[:1] if body.shard.rank else table),
-        projection=dataclasses.replace(body, shard=Shard()).linear("per_layer_model_projection"),
+        projection=body.unsplit().linear("per_layer_model_projection"),
         projection_norm=Norm(weight, config.rms_norm_eps * config.hidden_size, groups=layers),
     )

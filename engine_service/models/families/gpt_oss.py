@@ -11,6 +11,7 @@ from engine_service.models.base import Model
 from engine_service.models.families import llama
 from engine_service.models.mixture import Mixture, Names
 from engine_service.models.registry import family
+from engine_service.models.stacks import check_layer_types
 from engine_service.weights.reader import Weights
 
 
@@ -35,8 +36,7 @@ class Block(llama.Block):
 @family("gpt_oss", splits=True)
 def load(weights: Weights) -> Model:
     config = weights.checkpoint.config
-    if others := set(config.layer_types) - {"full_attention", "sliding_attention"}:
-        raise weights.refusal(f"it has {', '.join(sorted(others))} layers")
+    check_layer_types(weights, "sliding_attention")
     if config.swiglu_alpha <= 0 or config.swiglu_limit <= 0:
         raise weights.refusal("its swiglu_alpha and swiglu_limit must be positive")
     return Model(llama.load_decoder(weights, weights.body("model"), Block))

@@ -1,21 +1,20 @@
 """Nemotron-H: each layer is one of Mamba-2, attention with no rotation, an MLP, or a mixture of experts."""
 
-import dataclasses
 from typing import Any
 
 from torch import Tensor
 
-from engine_service.kernels.experts import Neurons, Routing
+from engine_service.kernels.experts import Neurons
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.operands import Norm
 from engine_service.kernels.paging import PagedRows
 from engine_service.models import hybrids
 from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
-from engine_service.models.mixture import Mixture
+from engine_service.models.mixture import Mixture, grouped_routing
 from engine_service.models.registry import family
 from engine_service.models.stacks import decoder_of
-from engine_service.weights.reader import Shard, Weights
+from engine_service.weights.reader import Weights
 
 
 class Mlp:
@@ -31,15 +30,7 @@ class SharedMixture:
     """Routed experts, which may work on narrower rows, and one that every token uses."""
 
     def __init__(self, config: Any, weights: Weights) -> None:
-        routing = Routing(
-            config.num_experts_per_tok,
-            sigmoid=True,
-            renormalizes=config.norm_topk_prob,
-            scale=config.routed_scaling_factor,
-            correction=weights.floats("gate.e_score_correction_bias"),
-            groups=config.n_group,
-            kept_groups=config.topk_group,
-        )
+        routing = grouped_routing(config, weights)
         neurons = Neurons(activation_named(config.mlp_hidden_act), gated=False)
         self.routed = Mixture(
             weights, count=config.n_routed_experts, size=config.moe_intermediate_size, routing=routing, neurons=neurons
@@ -47,7 +38,7 @@ class SharedMixture:
         self.shared = Mlp(config, weights.under("shared_experts"), config.moe_shared_expert_intermediate_size)
         self.latent = None
         if config.moe_latent_size is not None:
-            whole = dataclasses.replace(weights, shard=Shard())
+            whole = weights.unsplit()
             self.latent = whole.linear("fc1_latent_proj"), whole.linear("fc2_latent_proj")
 
     def forward(self, ops: Kernels, x: Tensor, rows: PagedRows, norm: Norm, residual: Tensor | None) -> Tensor:

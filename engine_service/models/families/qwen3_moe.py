@@ -13,7 +13,7 @@ from engine_service.weights.reader import Weights
 
 class Block(llama.Block):
     def feed_forward(self, config: Any, weights: Weights, layer: int) -> llama.FeedForward:
-        if layer in config.mlp_only_layers or config.num_experts <= 0 or (layer + 1) % config.decoder_sparse_step:
+        if not is_sparse(config, weights, layer):
             return super().feed_forward(config, weights, layer)
         return Mixture(
             weights.under("mlp"),
@@ -24,8 +24,13 @@ class Block(llama.Block):
         )
 
 
+def is_sparse(config: Any, weights: Weights, layer: int) -> bool:
+    """Whether this layer has experts. Qwen3-Next and Qwen3-VL say so in the same way."""
+    if config.decoder_sparse_step < 1:
+        raise weights.refusal("its decoder_sparse_step is not positive")
+    return not (layer in config.mlp_only_layers or config.num_experts <= 0 or (layer + 1) % config.decoder_sparse_step)
+
+
 @family("qwen3_moe", splits=True)
 def load(weights: Weights) -> Model:
-    if weights.checkpoint.config.decoder_sparse_step < 1:
-        raise weights.refusal("its decoder_sparse_step is not positive")
     return Model(llama.load_decoder(weights, weights.body("model"), Block))

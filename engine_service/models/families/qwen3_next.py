@@ -13,6 +13,7 @@ from engine_service.models import hybrids
 from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
 from engine_service.models.families.llama import FeedForward, Mlp
+from engine_service.models.families.qwen3_moe import is_sparse
 from engine_service.models.mixture import Mixture
 from engine_service.models.registry import family
 from engine_service.models.rotary import rotation_axes, rotation_table
@@ -114,7 +115,7 @@ class Block:
 
         self.mlp_norm = _norm(config, weights, "post_attention_layernorm")
         self.mlp: FeedForward
-        if _has_experts(config, layer):
+        if _has_experts(config, weights, layer):
             self.mlp = SharedMixture(config, weights.under("mlp"))
         else:
             self.mlp = Mlp(weights.under("mlp"), config.intermediate_size, activation_named(config.hidden_act))
@@ -134,19 +135,15 @@ def load(weights: Weights) -> Model:
     rotation, axes = rotation_table(weights, partial=True), None
     if config.model_type != "qwen3_next":
         axes = rotation_axes(weights, rotation, _MROPE_SECTIONS, interleaved=True)
-    elif config.decoder_sparse_step < 1:
-        raise weights.refusal("its decoder_sparse_step is not positive")
     layers = range(config.num_hidden_layers)
     blocks = [Block(config, body.under(f"layers.{layer}"), layer, rotation, axes) for layer in layers]
     return Model(decoder_of(weights, body.matrix("embed_tokens.weight"), blocks, _norm(config, body, "norm")))
 
 
-def _has_experts(config: Any, layer: int) -> bool:
+def _has_experts(config: Any, weights: Weights, layer: int) -> bool:
     if config.model_type != "qwen3_next":
         return bool(config.model_type == "qwen3_5_moe_text")
-    return (
-        layer not in config.mlp_only_layers and config.num_experts > 0 and (layer + 1) % config.decoder_sparse_step == 0
-    )
+    return is_sparse(config, weights, layer)
 
 
 def _by_kind(weights: Weights, name: str, sizes: list[int], units: int) -> list[list[Projection]]:

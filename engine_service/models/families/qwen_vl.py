@@ -9,6 +9,7 @@ from engine_service.kernels.experts import Neurons, Routing
 from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
 from engine_service.models.families import llama
+from engine_service.models.families.qwen3_moe import is_sparse
 from engine_service.models.mixture import Mixture, Names
 from engine_service.models.registry import family
 from engine_service.models.rotary import rotation_axes
@@ -34,9 +35,7 @@ class Qwen3Block(llama.Block):
 
 class Qwen3MixtureBlock(Qwen3Block):
     def feed_forward(self, config: Any, weights: Weights, layer: int) -> llama.FeedForward:
-        if config.decoder_sparse_step < 1:
-            raise weights.refusal("its decoder_sparse_step is not positive")
-        if layer in config.mlp_only_layers or config.num_experts <= 0 or (layer + 1) % config.decoder_sparse_step:
+        if not is_sparse(config, weights, layer):
             return super().feed_forward(config, weights, layer)
         mlp, down = weights.under("mlp"), "experts.down_proj"
         # The published checkpoints have their experts transposed, and only the shapes tell.

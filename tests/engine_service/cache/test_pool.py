@@ -10,7 +10,7 @@ from engine_service.cache.pool import BlockPool
 from engine_service.cache.prompt import Prompt
 from engine_service.cache.sequence_set import SequenceSet
 from engine_service.scheduling.job import Job
-from tests.support.fake_memory import FakeMemory, blocks_of, check_accounting, compute
+from tests.support.fake_memory import FakeMemory, LoneRequest, blocks_of, check_accounting, compute
 
 # Few distinct runs, so that prefixes are often shared.
 RUNS = st.lists(st.sampled_from([[1], [2] * 7, [3] * 16, [4] * 17]), min_size=1, max_size=4).map(
@@ -101,26 +101,15 @@ def test_idle_blocks_are_evicted_least_recently_used_first():
     assert [pool.find(key) is not None for key in (b"a", b"b", b"c")] == [True, False, True]
 
 
-class Alone:
+class Alone(LoneRequest):
     """One request in a pool of its own, with full layers and layers of a window of 32."""
 
     def __init__(self, capacity=100, tier_slots=0, slack=0):
-        self.memory, self.job = FakeMemory(tier_slots), Job(SequenceSet())
-        self.pool = BlockPool(capacity, self.memory)
+        super().__init__(capacity, tier_slots)
         self.lane = Lane(self.pool, 16, 1000, windows=(0, 32), slack=slack)
 
     def open(self, length, **prompt):
         return self.job.sequences.open(self.lane, Prompt(list(range(length)), **prompt))
-
-    def rows_to_run(self, *sequences, keep=1):
-        before = self.memory.rows_run
-        assert compute(self.memory, self.job, list(sequences), keep)
-        return self.memory.rows_run - before
-
-    def grow(self, sequence, tokens):
-        for token in tokens:
-            sequence.append(token)
-            assert self.rows_to_run(sequence) == 1
 
     def push_out(self, count):
         self.pool.release([self.pool.allocate() for _ in range(count)])

@@ -3,35 +3,21 @@
 import pytest
 
 from engine_service.cache.lane import Lane
-from engine_service.cache.pool import BlockPool
 from engine_service.cache.prompt import Prompt
-from engine_service.cache.sequence_set import SequenceSet
 from engine_service.request.branch import Branch
-from engine_service.scheduling.job import Job
 from engine_service.scheduling.scheduler import Scheduler
-from tests.support.fake_memory import FakeMemory, compute
+from tests.support.fake_memory import LoneRequest, compute
 
 SLOT = 5
 
 
-class Hybrid:
+class Hybrid(LoneRequest):
     def __init__(self, capacity=200, tier_slots=0):
-        self.memory, self.job = FakeMemory(tier_slots), Job(SequenceSet())
-        self.pool = BlockPool(capacity, self.memory)
+        super().__init__(capacity, tier_slots)
         self.lane = Lane(self.pool, 50, 1000, state_blocks=SLOT)
 
     def open(self, tokens):
         return self.job.sequences.open(self.lane, Prompt(list(tokens), scope=b"", is_shared=True))
-
-    def rows_to_run(self, *sequences, keep=1):
-        before = self.memory.rows_run
-        assert compute(self.memory, self.job, list(sequences), keep)
-        return self.memory.rows_run - before
-
-    def grow(self, sequence, tokens):
-        for token in tokens:
-            sequence.append(token)
-            assert self.rows_to_run(sequence) == 1
 
     def serve(self, prompt, answer=()):
         """Returns the rows that the prompt took."""
