@@ -79,6 +79,18 @@ class FieldError(RequestError):
         super().__init__(code, f"{field}: {problem}", [detail])
 
 
+class ContextOverflow(FieldError):
+    """A prompt that is too long for the model. Agents shorten their history when they see this reason."""
+
+    REASON = "CONTEXT_LENGTH_EXCEEDED"
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(field, problem)
+        detail = any_pb2.Any()
+        detail.Pack(error_details_pb2.ErrorInfo(reason=self.REASON, domain="tandem"))
+        self.details.append(detail)
+
+
 def overloaded(problem: str) -> RequestError:
     retry = error_details_pb2.RetryInfo()
     # Spread out, so that the callers who were refused together do not return together.
