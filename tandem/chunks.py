@@ -13,6 +13,7 @@ class _GrowingOutput:
     message: Output
     text_bytes: bytearray = field(default_factory=bytearray)
     texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
 
 
 class ChunkMerger:
@@ -21,7 +22,7 @@ class ChunkMerger:
     def __init__(self, whole: GenerateResponse) -> None:
         self._whole = whole
         self._outputs = {
-            output.index: _GrowingOutput(output, bytearray(output.text_bytes), [output.text])
+            output.index: _GrowingOutput(output, bytearray(output.text_bytes), [output.text], [output.reasoning])
             for output in whole.outputs
         }
 
@@ -35,6 +36,8 @@ class ChunkMerger:
             output.text_bytes += new.text_bytes
             if new.text:
                 output.texts.append(new.text)
+            if new.reasoning:
+                output.thoughts.append(new.reasoning)
         chunk.ClearField("outputs")
         self._whole.MergeFrom(chunk)
 
@@ -43,6 +46,7 @@ class ChunkMerger:
         for output in self._outputs.values():
             output.message.text_bytes = bytes(output.text_bytes)
             output.message.text = "".join(output.texts)
+            output.message.reasoning = "".join(output.thoughts)
         return self._whole
 
 

@@ -84,7 +84,9 @@ class Intake:
         return self._prompts.read(inputs, field, options)
 
     def _output_options(self, message: EngineRequest, prompt: Prompt) -> OutputOptions:
-        options = OutputOptions(**{field.name: value for field, value in message.output.ListFields()})
+        # The other fields are the preprocessor's.
+        given = {field.name: value for field, value in message.output.ListFields()}
+        options = OutputOptions(**{name: value for name, value in given.items() if hasattr(OutputOptions, name)})
         alternatives = Range(0, self._resources.settings.max_logprobs)
         check_range("output.logprobs", options.logprobs or 0, alternatives)
         check_range("output.prompt_logprobs", options.prompt_logprobs or 0, alternatives)

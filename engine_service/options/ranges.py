@@ -40,7 +40,7 @@ def check_values(values: dict[str, Any], vocab_size: int, limits: RequestLimits)
             case "EarlyStopping" if value is None:
                 raise FieldError(field, "got an unknown value; must be WHEN_FULL, HEURISTIC or NEVER")
             case "Constraint" if value is None:
-                raise FieldError(field, "is empty; set json_schema, regex, grammar or choices")
+                raise FieldError(field, "is empty; set json_schema, regex, grammar, gbnf or choices")
 
 
 def check_range(field: str, value: float, allowed: Range) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.gbnf_to_lark import gbnf_to_lark
 from numpy.typing import NDArray
 
 from engine_service.options.options import Constraint, Ids
@@ -73,6 +74,8 @@ def _source(constraint: Constraint) -> str:
         # Free whitespace would let a model pad for ever.
         spacing: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
         return LLMatcher.grammar_from_json_schema(value, defaults=spacing)
+    if kind == "gbnf":
+        value = gbnf_to_lark(value)
     return LLMatcher.grammar_from_regex(value) if kind == "regex" else LLMatcher.grammar_from_lark(value)
 
 

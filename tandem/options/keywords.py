@@ -156,6 +156,7 @@ CONSTRAINTS = {
     "json_schema": Form("Any", _schema),
     "regex": FORMS["string"],
     "grammar": FORMS["string"],
+    "gbnf": FORMS["string"],
     "choices": Form("Sequence[str]", _strings),
 }
 TRANSCRIPTION = {

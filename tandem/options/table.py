@@ -21,7 +21,7 @@ class PluginCall(NamedTuple):
 
 
 class Constraint(NamedTuple):
-    kind: Literal["json_schema", "regex", "grammar", "choices"]
+    kind: Literal["json_schema", "regex", "grammar", "choices", "gbnf"]
     value: str | tuple[str, ...]
 
 
@@ -86,6 +86,8 @@ _NO_CUSTOM = Need("cannot be combined with custom_generate", lambda given: given
 _ASSISTANT = Need("needs use_assistant", lambda given: given.use_assistant)
 _NO_ASSISTANT = Need("cannot be combined with use_assistant", lambda given: not given.use_assistant)
 _LOOKUP = Need("needs prompt_lookup_num_tokens", lambda given: given.prompt_lookup_num_tokens > 0)
+_DRY = Need("needs dry_multiplier", lambda given: given.dry_multiplier > 0)
+_XTC = Need("needs xtc_probability", lambda given: given.xtc_probability > 0)
 _END_TOKEN = Need("needs an eos_token_id", lambda given: bool(given.eos_token_id))
 
 
@@ -98,6 +100,7 @@ class DecodingOptions:
     max_time: float | None = option(None, Range(0))
     stop_strings: tuple[str, ...] = option((), limit="max_stop_strings")
     eos_token_id: Ids = option((), limit="max_eos_tokens")
+    max_reasoning_tokens: int | None = option(None, Range(0), inherited=False)
 
     do_sample: bool = option(False)
     temperature: float = option(1.0, Range(0), _SAMPLING, neutral=0)
@@ -108,6 +111,8 @@ class DecodingOptions:
     typical_p: float = option(1.0, Range(0, 1, above_low=True), _SAMPLING)
     epsilon_cutoff: float = option(0.0, Range(0, 1, below_high=True), _SAMPLING)
     eta_cutoff: float = option(0.0, Range(0, 1, below_high=True), _SAMPLING)
+    xtc_probability: float = option(0.0, Range(0, 1), _SAMPLING)
+    xtc_threshold: float = option(0.1, Range(0, 1), _XTC)
     # A checkpoint does not get to make every request draw alike.
     seed: int | None = option(None, inherited=False)
     num_return_sequences: int = option(1, Range(1), limit="max_sequences")
@@ -141,6 +146,11 @@ class DecodingOptions:
     remove_invalid_values: bool = option(False)
     presence_penalty: float = option(0.0, ANY)
     frequency_penalty: float = option(0.0, ANY)
+    dry_multiplier: float = option(0.0, Range(0))
+    dry_base: float = option(1.75, Range(1), _DRY)
+    dry_allowed_length: int = option(2, Range(0), _DRY)
+    dry_penalty_last_n: int = option(-1, Range(-1), _DRY, neutral=0)
+    dry_sequence_breakers: tuple[str, ...] = option(("\n", ":", '"', "*"), None, _DRY, limit="max_stop_strings")
 
     # Nor does a checkpoint get to choose code.
     constraint: Constraint | None = option(None, inherited=False)

@@ -18,7 +18,7 @@ EARLY_STOPPING_HEURISTIC: EarlyStopping
 EARLY_STOPPING_NEVER: EarlyStopping
 
 class GenerationConfig(_message.Message):
-    __slots__ = ("max_new_tokens", "min_new_tokens", "max_length", "min_length", "max_time", "stop_strings", "eos_token_id", "do_sample", "temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff", "seed", "num_return_sequences", "num_beams", "length_penalty", "early_stopping", "use_assistant", "num_assistant_tokens", "assistant_confidence_threshold", "prompt_lookup_num_tokens", "max_matching_ngram_size", "guidance_scale", "repetition_penalty", "encoder_repetition_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id", "exponential_decay_length_penalty", "renormalize_logits", "remove_invalid_values", "presence_penalty", "frequency_penalty", "constraint", "logits_processors", "stopping_criteria", "custom_generate", "use_cache", "use_model_defaults", "transcription", "source_language", "target_language")
+    __slots__ = ("max_new_tokens", "min_new_tokens", "max_length", "min_length", "max_time", "stop_strings", "eos_token_id", "max_reasoning_tokens", "do_sample", "temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff", "seed", "num_return_sequences", "xtc_probability", "xtc_threshold", "num_beams", "length_penalty", "early_stopping", "use_assistant", "num_assistant_tokens", "assistant_confidence_threshold", "prompt_lookup_num_tokens", "max_matching_ngram_size", "guidance_scale", "repetition_penalty", "encoder_repetition_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id", "exponential_decay_length_penalty", "renormalize_logits", "remove_invalid_values", "presence_penalty", "frequency_penalty", "dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "constraint", "logits_processors", "stopping_criteria", "custom_generate", "use_cache", "use_model_defaults", "transcription", "source_language", "target_language")
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MIN_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +26,7 @@ class GenerationConfig(_message.Message):
     MAX_TIME_FIELD_NUMBER: _ClassVar[int]
     STOP_STRINGS_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    MAX_REASONING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DO_SAMPLE_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +38,8 @@ class GenerationConfig(_message.Message):
     ETA_CUTOFF_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     NUM_RETURN_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    XTC_PROBABILITY_FIELD_NUMBER: _ClassVar[int]
+    XTC_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
     NUM_BEAMS_FIELD_NUMBER: _ClassVar[int]
     LENGTH_PENALTY_FIELD_NUMBER: _ClassVar[int]
     EARLY_STOPPING_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +65,11 @@ class GenerationConfig(_message.Message):
     REMOVE_INVALID_VALUES_FIELD_NUMBER: _ClassVar[int]
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    DRY_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
+    DRY_BASE_FIELD_NUMBER: _ClassVar[int]
+    DRY_ALLOWED_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    DRY_PENALTY_LAST_N_FIELD_NUMBER: _ClassVar[int]
+    DRY_SEQUENCE_BREAKERS_FIELD_NUMBER: _ClassVar[int]
     CONSTRAINT_FIELD_NUMBER: _ClassVar[int]
     LOGITS_PROCESSORS_FIELD_NUMBER: _ClassVar[int]
     STOPPING_CRITERIA_FIELD_NUMBER: _ClassVar[int]
@@ -78,6 +86,7 @@ class GenerationConfig(_message.Message):
     max_time: float
     stop_strings: Strings
     eos_token_id: TokenIds
+    max_reasoning_tokens: int
     do_sample: bool
     temperature: float
     top_k: int
@@ -89,6 +98,8 @@ class GenerationConfig(_message.Message):
     eta_cutoff: float
     seed: int
     num_return_sequences: int
+    xtc_probability: float
+    xtc_threshold: float
     num_beams: int
     length_penalty: float
     early_stopping: EarlyStopping
@@ -114,6 +125,11 @@ class GenerationConfig(_message.Message):
     remove_invalid_values: bool
     presence_penalty: float
     frequency_penalty: float
+    dry_multiplier: float
+    dry_base: float
+    dry_allowed_length: int
+    dry_penalty_last_n: int
+    dry_sequence_breakers: Strings
     constraint: Constraint
     logits_processors: _containers.RepeatedCompositeFieldContainer[Plugin]
     stopping_criteria: _containers.RepeatedCompositeFieldContainer[Plugin]
@@ -123,7 +139,7 @@ class GenerationConfig(_message.Message):
     transcription: Transcription
     source_language: str
     target_language: str
-    def __init__(self, max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., max_time: _Optional[float] = ..., stop_strings: _Optional[_Union[Strings, _Mapping]] = ..., eos_token_id: _Optional[_Union[TokenIds, _Mapping]] = ..., do_sample: bool = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., top_h: _Optional[float] = ..., typical_p: _Optional[float] = ..., epsilon_cutoff: _Optional[float] = ..., eta_cutoff: _Optional[float] = ..., seed: _Optional[int] = ..., num_return_sequences: _Optional[int] = ..., num_beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., early_stopping: _Optional[_Union[EarlyStopping, str]] = ..., use_assistant: bool = ..., num_assistant_tokens: _Optional[int] = ..., assistant_confidence_threshold: _Optional[float] = ..., prompt_lookup_num_tokens: _Optional[int] = ..., max_matching_ngram_size: _Optional[int] = ..., guidance_scale: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., encoder_repetition_penalty: _Optional[float] = ..., no_repeat_ngram_size: _Optional[int] = ..., encoder_no_repeat_ngram_size: _Optional[int] = ..., bad_words_ids: _Optional[_Union[TokenSequences, _Mapping]] = ..., sequence_bias: _Optional[_Union[SequenceBiases, _Mapping]] = ..., suppress_tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., begin_suppress_tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., forced_bos_token_id: _Optional[_Union[TokenIds, _Mapping]] = ..., forced_eos_token_id: _Optional[_Union[TokenIds, _Mapping]] = ..., decoder_start_token_id: _Optional[int] = ..., exponential_decay_length_penalty: _Optional[_Union[DecayPenalty, _Mapping]] = ..., renormalize_logits: bool = ..., remove_invalid_values: bool = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., logits_processors: _Optional[_Iterable[_Union[Plugin, _Mapping]]] = ..., stopping_criteria: _Optional[_Iterable[_Union[Plugin, _Mapping]]] = ..., custom_generate: _Optional[_Union[Plugin, _Mapping]] = ..., use_cache: bool = ..., use_model_defaults: bool = ..., transcription: _Optional[_Union[Transcription, _Mapping]] = ..., source_language: _Optional[str] = ..., target_language: _Optional[str] = ...) -> None: ...
+    def __init__(self, max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., max_time: _Optional[float] = ..., stop_strings: _Optional[_Union[Strings, _Mapping]] = ..., eos_token_id: _Optional[_Union[TokenIds, _Mapping]] = ..., max_reasoning_tokens: _Optional[int] = ..., do_sample: bool = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., top_h: _Optional[float] = ..., typical_p: _Optional[float] = ..., epsilon_cutoff: _Optional[float] = ..., eta_cutoff: _Optional[float] = ..., seed: _Optional[int] = ..., num_return_sequences: _Optional[int] = ..., xtc_probability: _Optional[float] = ..., xtc_threshold: _Optional[float] = ..., num_beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., early_stopping: _Optional[_Union[EarlyStopping, str]] = ..., use_assistant: bool = ..., num_assistant_tokens: _Optional[int] = ..., assistant_confidence_threshold: _Optional[float] = ..., prompt_lookup_num_tokens: _Optional[int] = ..., max_matching_ngram_size: _Optional[int] = ..., guidance_scale: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., encoder_repetition_penalty: _Optional[float] = ..., no_repeat_ngram_size: _Optional[int] = ..., encoder_no_repeat_ngram_size: _Optional[int] = ..., bad_words_ids: _Optional[_Union[TokenSequences, _Mapping]] = ..., sequence_bias: _Optional[_Union[SequenceBiases, _Mapping]] = ..., suppress_tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., begin_suppress_tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., forced_bos_token_id: _Optional[_Union[TokenIds, _Mapping]] = ..., forced_eos_token_id: _Optional[_Union[TokenIds, _Mapping]] = ..., decoder_start_token_id: _Optional[int] = ..., exponential_decay_length_penalty: _Optional[_Union[DecayPenalty, _Mapping]] = ..., renormalize_logits: bool = ..., remove_invalid_values: bool = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., dry_multiplier: _Optional[float] = ..., dry_base: _Optional[float] = ..., dry_allowed_length: _Optional[int] = ..., dry_penalty_last_n: _Optional[int] = ..., dry_sequence_breakers: _Optional[_Union[Strings, _Mapping]] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., logits_processors: _Optional[_Iterable[_Union[Plugin, _Mapping]]] = ..., stopping_criteria: _Optional[_Iterable[_Union[Plugin, _Mapping]]] = ..., custom_generate: _Optional[_Union[Plugin, _Mapping]] = ..., use_cache: bool = ..., use_model_defaults: bool = ..., transcription: _Optional[_Union[Transcription, _Mapping]] = ..., source_language: _Optional[str] = ..., target_language: _Optional[str] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -180,16 +196,18 @@ class DecayPenalty(_message.Message):
     def __init__(self, start_index: _Optional[int] = ..., decay_factor: _Optional[float] = ...) -> None: ...
 
 class Constraint(_message.Message):
-    __slots__ = ("json_schema", "regex", "grammar", "choices")
+    __slots__ = ("json_schema", "regex", "grammar", "choices", "gbnf")
     JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
     REGEX_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
+    GBNF_FIELD_NUMBER: _ClassVar[int]
     json_schema: str
     regex: str
     grammar: str
     choices: Strings
-    def __init__(self, json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., grammar: _Optional[str] = ..., choices: _Optional[_Union[Strings, _Mapping]] = ...) -> None: ...
+    gbnf: str
+    def __init__(self, json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., grammar: _Optional[str] = ..., choices: _Optional[_Union[Strings, _Mapping]] = ..., gbnf: _Optional[str] = ...) -> None: ...
 
 class Plugin(_message.Message):
     __slots__ = ("name", "arguments")

@@ -54,12 +54,14 @@ class ToolChoice(_message.Message):
     def __init__(self, mode: _Optional[_Union[ToolMode, str]] = ..., name: _Optional[str] = ..., single_call: bool = ...) -> None: ...
 
 class GenerateBatchRequest(_message.Message):
-    __slots__ = ("requests", "config")
+    __slots__ = ("requests", "config", "model")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[GenerateRequest]
     config: _config_pb2.GenerationConfig
-    def __init__(self, requests: _Optional[_Iterable[_Union[GenerateRequest, _Mapping]]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ...) -> None: ...
+    model: str
+    def __init__(self, requests: _Optional[_Iterable[_Union[GenerateRequest, _Mapping]]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., model: _Optional[str] = ...) -> None: ...
 
 class GenerateBatchResponse(_message.Message):
     __slots__ = ("index", "response", "failure")
@@ -82,10 +84,12 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., details: _Optional[_Iterable[_Union[_any_pb2.Any, _Mapping]]] = ...) -> None: ...
 
 class PreprocessRequest(_message.Message):
-    __slots__ = ("prompt",)
+    __slots__ = ("prompt", "model")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     prompt: _inputs_pb2.Prompt
-    def __init__(self, prompt: _Optional[_Union[_inputs_pb2.Prompt, _Mapping]] = ...) -> None: ...
+    model: str
+    def __init__(self, prompt: _Optional[_Union[_inputs_pb2.Prompt, _Mapping]] = ..., model: _Optional[str] = ...) -> None: ...
 
 class PreprocessResponse(_message.Message):
     __slots__ = ("inputs",)
@@ -94,12 +98,14 @@ class PreprocessResponse(_message.Message):
     def __init__(self, inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ...) -> None: ...
 
 class DetokenizeRequest(_message.Message):
-    __slots__ = ("token_ids", "keep_special_tokens")
+    __slots__ = ("token_ids", "keep_special_tokens", "model")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     keep_special_tokens: bool
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., keep_special_tokens: bool = ...) -> None: ...
+    model: str
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., keep_special_tokens: bool = ..., model: _Optional[str] = ...) -> None: ...
 
 class DetokenizeResponse(_message.Message):
     __slots__ = ("text",)
@@ -108,8 +114,10 @@ class DetokenizeResponse(_message.Message):
     def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class GetModelInfoRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class GetModelInfoResponse(_message.Message):
     __slots__ = ("model", "is_encoder_decoder", "context_length", "vocab_size", "hidden_size", "modalities", "defaults", "runtime", "plugins", "revision", "fingerprint", "deterministic", "bos_token_id", "load", "weights_digest")

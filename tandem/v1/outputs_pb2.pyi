@@ -45,18 +45,22 @@ DECODING_MODE_ASSISTED: DecodingMode
 DECODING_MODE_CUSTOM: DecodingMode
 
 class OutputOptions(_message.Message):
-    __slots__ = ("logprobs", "prompt_logprobs", "include_stop_string", "keep_special_tokens", "processed_logprobs")
+    __slots__ = ("logprobs", "prompt_logprobs", "include_stop_string", "keep_special_tokens", "processed_logprobs", "separate_reasoning", "tool_call_fragments")
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_STOP_STRING_FIELD_NUMBER: _ClassVar[int]
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROCESSED_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    SEPARATE_REASONING_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CALL_FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
     logprobs: int
     prompt_logprobs: int
     include_stop_string: bool
     keep_special_tokens: bool
     processed_logprobs: bool
-    def __init__(self, logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., include_stop_string: bool = ..., keep_special_tokens: bool = ..., processed_logprobs: bool = ...) -> None: ...
+    separate_reasoning: bool
+    tool_call_fragments: bool
+    def __init__(self, logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., include_stop_string: bool = ..., keep_special_tokens: bool = ..., processed_logprobs: bool = ..., separate_reasoning: bool = ..., tool_call_fragments: bool = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("request_id", "outputs", "usage", "timings", "mode", "prompt_logprobs", "config")
@@ -77,7 +81,7 @@ class GenerateResponse(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., mode: _Optional[_Union[DecodingMode, str]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("index", "text", "token_ids", "finish_reason", "score", "logprobs", "text_bytes", "segments", "language", "tool_calls")
+    __slots__ = ("index", "text", "token_ids", "finish_reason", "score", "logprobs", "text_bytes", "segments", "language", "tool_calls", "reasoning", "tool_call_fragments")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -88,6 +92,8 @@ class Output(_message.Message):
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     LANGUAGE_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
+    REASONING_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CALL_FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
     index: int
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -98,7 +104,21 @@ class Output(_message.Message):
     segments: _containers.RepeatedCompositeFieldContainer[Segment]
     language: str
     tool_calls: _containers.RepeatedCompositeFieldContainer[_inputs_pb2.ToolCall]
-    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., score: _Optional[float] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., text_bytes: _Optional[bytes] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., language: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[_inputs_pb2.ToolCall, _Mapping]]] = ...) -> None: ...
+    reasoning: str
+    tool_call_fragments: _containers.RepeatedCompositeFieldContainer[ToolCallFragment]
+    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., score: _Optional[float] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., text_bytes: _Optional[bytes] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., language: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[_inputs_pb2.ToolCall, _Mapping]]] = ..., reasoning: _Optional[str] = ..., tool_call_fragments: _Optional[_Iterable[_Union[ToolCallFragment, _Mapping]]] = ...) -> None: ...
+
+class ToolCallFragment(_message.Message):
+    __slots__ = ("index", "id", "name", "arguments")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    id: str
+    name: str
+    arguments: str
+    def __init__(self, index: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class Segment(_message.Message):
     __slots__ = ("start_seconds", "end_seconds", "text")
@@ -129,20 +149,22 @@ class TokenLogprob(_message.Message):
     def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., piece: _Optional[bytes] = ...) -> None: ...
 
 class Usage(_message.Message):
-    __slots__ = ("prompt_tokens", "generated_tokens", "cached_tokens", "drafted_tokens", "accepted_tokens", "truncated_tokens")
+    __slots__ = ("prompt_tokens", "generated_tokens", "cached_tokens", "drafted_tokens", "accepted_tokens", "truncated_tokens", "reasoning_tokens")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TRUNCATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REASONING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     generated_tokens: int
     cached_tokens: int
     drafted_tokens: int
     accepted_tokens: int
     truncated_tokens: int
-    def __init__(self, prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., truncated_tokens: _Optional[int] = ...) -> None: ...
+    reasoning_tokens: int
+    def __init__(self, prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., truncated_tokens: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ...) -> None: ...
 
 class Timings(_message.Message):
     __slots__ = ("preprocess_seconds", "queue_seconds", "prefill_seconds", "decode_seconds")

@@ -96,7 +96,32 @@ def _spoiling(request, kind):
         branch.append(5)
 
 
+def _dictate(request, text, after=None):
+    """Makes the model write `text` and end, as far as a constraint lets it. Special tokens are written as they read.
+
+    Once the output holds a key of `after`, however it came there, that key's value is dictated instead.
+    """
+    pieces, start = request.host.vocabulary.pieces, len(request.prompt_ids)
+
+    def process(input_ids, scores):
+        for row, ids in enumerate(input_ids[:, start:].tolist()):
+            written, wanted = b"".join(pieces[token] for token in ids), text.encode()
+            for mark, sequel in (after or {}).items():
+                if mark.encode() in written:
+                    written, wanted = written.partition(mark.encode())[2], sequel.encode()
+            rest = wanted[len(written) :] if wanted.startswith(written) else b""
+            for token, piece in enumerate(pieces):
+                if piece and rest.startswith(piece):
+                    scores[row, token] += 1000 * len(piece)
+            if not rest:
+                scores[row, list(request.options.eos_token_id)] += 1000
+        return scores
+
+    return process
+
+
 def register(plugins):
+    plugins.add_logits_processor("dictate", _dictate)
     plugins.add_logits_processor("top_k", transformers.TopKLogitsWarper)
     plugins.add_logits_processor("no_repeat", transformers.NoRepeatNGramLogitsProcessor)
     plugins.add_logits_processor(

@@ -53,6 +53,7 @@ class Options(PromptOptions, total=False):
     max_time: float | None
     stop_strings: str | Sequence[str] | None
     eos_token_id: int | Ids | None
+    max_reasoning_tokens: int | None
     do_sample: bool | None
     temperature: float | None
     top_k: int | None
@@ -64,6 +65,8 @@ class Options(PromptOptions, total=False):
     eta_cutoff: float | None
     seed: int | None
     num_return_sequences: int | None
+    xtc_probability: float | None
+    xtc_threshold: float | None
     num_beams: int | None
     length_penalty: float | None
     early_stopping: bool | Literal["never"] | None
@@ -89,6 +92,11 @@ class Options(PromptOptions, total=False):
     remove_invalid_values: bool | None
     presence_penalty: float | None
     frequency_penalty: float | None
+    dry_multiplier: float | None
+    dry_base: float | None
+    dry_allowed_length: int | None
+    dry_penalty_last_n: int | None
+    dry_sequence_breakers: str | Sequence[str] | None
     logits_processors: PluginLike | Sequence[PluginLike] | None
     stopping_criteria: PluginLike | Sequence[PluginLike] | None
     custom_generate: PluginLike | None
@@ -99,6 +107,7 @@ class Options(PromptOptions, total=False):
     json_schema: Any
     regex: str | None
     grammar: str | None
+    gbnf: str | None
     choices: Sequence[str] | None
     language: str | None
     task: Literal["transcribe", "translate"] | None
@@ -123,6 +132,8 @@ class Options(PromptOptions, total=False):
     processed_logprobs: bool | None
     include_stop_string: bool | None
     keep_special_tokens: bool | None
+    separate_reasoning: bool | None
+    tool_call_fragments: bool | None
 
     # "auto", "none", "required", or the name of the tool to call.
     tool_choice: str | None

@@ -44,6 +44,10 @@ export interface GenerationConfig {
   eosTokenId:
     | TokenIds
     | undefined;
+  /** A thought that has had this many tokens is closed, and the answer begins. Both count towards max_new_tokens. */
+  maxReasoningTokens?:
+    | number
+    | undefined;
   /** Sampling. */
   doSample?:
     | boolean
@@ -62,6 +66,11 @@ export interface GenerationConfig {
   /** On a deterministic engine a seed gives one output, whatever else is in the batch. */
   seed?: number | undefined;
   numReturnSequences?:
+    | number
+    | undefined;
+  /** XTC, as in llama.cpp: with this probability, of the tokens that reach xtc_threshold only the least likely stays. */
+  xtcProbability?: number | undefined;
+  xtcThreshold?:
     | number
     | undefined;
   /** Beam search, or beam sampling with do_sample. */
@@ -105,7 +114,24 @@ export interface GenerationConfig {
   frequencyPenalty?:
     | number
     | undefined;
-  /** What the output may be. */
+  /**
+   * DRY, as in llama.cpp: a token that would extend a repetition of n >= dry_allowed_length tokens
+   * loses dry_multiplier * dry_base ^ (n - dry_allowed_length).
+   */
+  dryMultiplier?: number | undefined;
+  dryBase?: number | undefined;
+  dryAllowedLength?:
+    | number
+    | undefined;
+  /** How many of the last tokens are searched for repetitions. -1: all of them. */
+  dryPenaltyLastN?:
+    | number
+    | undefined;
+  /** No repetition reaches across one of these. */
+  drySequenceBreakers:
+    | Strings
+    | undefined;
+  /** What the output may be. With separate_reasoning or max_reasoning_tokens, what may follow the thought. */
   constraint:
     | Constraint
     | undefined;
@@ -188,7 +214,11 @@ export interface Constraint {
     | undefined;
   /** Lark syntax. */
   grammar?: string | undefined;
-  choices?: Strings | undefined;
+  choices?:
+    | Strings
+    | undefined;
+  /** llama.cpp's syntax. */
+  gbnf?: string | undefined;
 }
 
 export interface Plugin {
@@ -206,6 +236,7 @@ function createBaseGenerationConfig(): GenerationConfig {
     maxTime: undefined,
     stopStrings: undefined,
     eosTokenId: undefined,
+    maxReasoningTokens: undefined,
     doSample: undefined,
     temperature: undefined,
     topK: undefined,
@@ -217,6 +248,8 @@ function createBaseGenerationConfig(): GenerationConfig {
     etaCutoff: undefined,
     seed: undefined,
     numReturnSequences: undefined,
+    xtcProbability: undefined,
+    xtcThreshold: undefined,
     numBeams: undefined,
     lengthPenalty: undefined,
     earlyStopping: 0,
@@ -242,6 +275,11 @@ function createBaseGenerationConfig(): GenerationConfig {
     removeInvalidValues: undefined,
     presencePenalty: undefined,
     frequencyPenalty: undefined,
+    dryMultiplier: undefined,
+    dryBase: undefined,
+    dryAllowedLength: undefined,
+    dryPenaltyLastN: undefined,
+    drySequenceBreakers: undefined,
     constraint: undefined,
     logitsProcessors: [],
     stoppingCriteria: [],
@@ -277,6 +315,9 @@ export const GenerationConfig: MessageFns<GenerationConfig> = {
     if (message.eosTokenId !== undefined) {
       TokenIds.encode(message.eosTokenId, writer.uint32(58).fork()).join();
     }
+    if (message.maxReasoningTokens !== undefined) {
+      writer.uint32(64).int32(message.maxReasoningTokens);
+    }
     if (message.doSample !== undefined) {
       writer.uint32(80).bool(message.doSample);
     }
@@ -309,6 +350,12 @@ export const GenerationConfig: MessageFns<GenerationConfig> = {
     }
     if (message.numReturnSequences !== undefined) {
       writer.uint32(160).int32(message.numReturnSequences);
+    }
+    if (message.xtcProbability !== undefined) {
+      writer.uint32(169).double(message.xtcProbability);
+    }
+    if (message.xtcThreshold !== undefined) {
+      writer.uint32(177).double(message.xtcThreshold);
     }
     if (message.numBeams !== undefined) {
       writer.uint32(240).int32(message.numBeams);
@@ -384,6 +431,21 @@ export const GenerationConfig: MessageFns<GenerationConfig> = {
     }
     if (message.frequencyPenalty !== undefined) {
       writer.uint32(601).double(message.frequencyPenalty);
+    }
+    if (message.dryMultiplier !== undefined) {
+      writer.uint32(1041).double(message.dryMultiplier);
+    }
+    if (message.dryBase !== undefined) {
+      writer.uint32(1049).double(message.dryBase);
+    }
+    if (message.dryAllowedLength !== undefined) {
+      writer.uint32(1056).int32(message.dryAllowedLength);
+    }
+    if (message.dryPenaltyLastN !== undefined) {
+      writer.uint32(1064).int32(message.dryPenaltyLastN);
+    }
+    if (message.drySequenceBreakers !== undefined) {
+      Strings.encode(message.drySequenceBreakers, writer.uint32(1074).fork()).join();
     }
     if (message.constraint !== undefined) {
       Constraint.encode(message.constraint, writer.uint32(642).fork()).join();
@@ -484,6 +546,14 @@ export const GenerationConfig: MessageFns<GenerationConfig> = {
             message.eosTokenId = TokenIds.decode(reader, reader.uint32());
             continue;
           }
+          case 8: {
+            if (tag !== 64) {
+              break;
+            }
+
+            message.maxReasoningTokens = reader.int32();
+            continue;
+          }
           case 10: {
             if (tag !== 80) {
               break;
@@ -570,6 +640,22 @@ export const GenerationConfig: MessageFns<GenerationConfig> = {
             }
 
             message.numReturnSequences = reader.int32();
+            continue;
+          }
+          case 21: {
+            if (tag !== 169) {
+              break;
+            }
+
+            message.xtcProbability = reader.double();
+            continue;
+          }
+          case 22: {
+            if (tag !== 177) {
+              break;
+            }
+
+            message.xtcThreshold = reader.double();
             continue;
           }
           case 30: {
@@ -772,6 +858,46 @@ export const GenerationConfig: MessageFns<GenerationConfig> = {
             message.frequencyPenalty = reader.double();
             continue;
           }
+          case 130: {
+            if (tag !== 1041) {
+              break;
+            }
+
+            message.dryMultiplier = reader.double();
+            continue;
+          }
+          case 131: {
+            if (tag !== 1049) {
+              break;
+            }
+
+            message.dryBase = reader.double();
+            continue;
+          }
+          case 132: {
+            if (tag !== 1056) {
+              break;
+            }
+
+            message.dryAllowedLength = reader.int32();
+            continue;
+          }
+          case 133: {
+            if (tag !== 1064) {
+              break;
+            }
+
+            message.dryPenaltyLastN = reader.int32();
+            continue;
+          }
+          case 134: {
+            if (tag !== 1074) {
+              break;
+            }
+
+            message.drySequenceBreakers = Strings.decode(reader, reader.uint32());
+            continue;
+          }
           case 80: {
             if (tag !== 642) {
               break;
@@ -872,6 +998,7 @@ export const GenerationConfig: MessageFns<GenerationConfig> = {
     message.eosTokenId = (object.eosTokenId !== undefined && object.eosTokenId !== null)
       ? TokenIds.fromPartial(object.eosTokenId)
       : undefined;
+    message.maxReasoningTokens = object.maxReasoningTokens ?? undefined;
     message.doSample = object.doSample ?? undefined;
     message.temperature = object.temperature ?? undefined;
     message.topK = object.topK ?? undefined;
@@ -883,6 +1010,8 @@ export const GenerationConfig: MessageFns<GenerationConfig> = {
     message.etaCutoff = object.etaCutoff ?? undefined;
     message.seed = object.seed ?? undefined;
     message.numReturnSequences = object.numReturnSequences ?? undefined;
+    message.xtcProbability = object.xtcProbability ?? undefined;
+    message.xtcThreshold = object.xtcThreshold ?? undefined;
     message.numBeams = object.numBeams ?? undefined;
     message.lengthPenalty = object.lengthPenalty ?? undefined;
     message.earlyStopping = object.earlyStopping ?? 0;
@@ -923,6 +1052,13 @@ export const GenerationConfig: MessageFns<GenerationConfig> = {
     message.removeInvalidValues = object.removeInvalidValues ?? undefined;
     message.presencePenalty = object.presencePenalty ?? undefined;
     message.frequencyPenalty = object.frequencyPenalty ?? undefined;
+    message.dryMultiplier = object.dryMultiplier ?? undefined;
+    message.dryBase = object.dryBase ?? undefined;
+    message.dryAllowedLength = object.dryAllowedLength ?? undefined;
+    message.dryPenaltyLastN = object.dryPenaltyLastN ?? undefined;
+    message.drySequenceBreakers = (object.drySequenceBreakers !== undefined && object.drySequenceBreakers !== null)
+      ? Strings.fromPartial(object.drySequenceBreakers)
+      : undefined;
     message.constraint = (object.constraint !== undefined && object.constraint !== null)
       ? Constraint.fromPartial(object.constraint)
       : undefined;
@@ -1434,7 +1570,7 @@ export const DecayPenalty: MessageFns<DecayPenalty> = {
 };
 
 function createBaseConstraint(): Constraint {
-  return { jsonSchema: undefined, regex: undefined, grammar: undefined, choices: undefined };
+  return { jsonSchema: undefined, regex: undefined, grammar: undefined, choices: undefined, gbnf: undefined };
 }
 
 export const Constraint: MessageFns<Constraint> = {
@@ -1450,6 +1586,9 @@ export const Constraint: MessageFns<Constraint> = {
     }
     if (message.choices !== undefined) {
       Strings.encode(message.choices, writer.uint32(34).fork()).join();
+    }
+    if (message.gbnf !== undefined) {
+      writer.uint32(42).string(message.gbnf);
     }
     return writer;
   },
@@ -1499,6 +1638,14 @@ export const Constraint: MessageFns<Constraint> = {
             message.choices = Strings.decode(reader, reader.uint32());
             continue;
           }
+          case 5: {
+            if (tag !== 42) {
+              break;
+            }
+
+            message.gbnf = reader.string();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1522,6 +1669,7 @@ export const Constraint: MessageFns<Constraint> = {
     message.choices = (object.choices !== undefined && object.choices !== null)
       ? Strings.fromPartial(object.choices)
       : undefined;
+    message.gbnf = object.gbnf ?? undefined;
     return message;
   },
 };

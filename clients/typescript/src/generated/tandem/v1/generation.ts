@@ -30,7 +30,7 @@ import { GenerateResponse, OutputOptions } from "./outputs.js";
 export enum ToolMode {
   /** TOOL_MODE_UNSPECIFIED - AUTO, or REQUIRED with a name. */
   TOOL_MODE_UNSPECIFIED = 0,
-  /** TOOL_MODE_AUTO - The model decides, and the calls that it writes are parsed. */
+  /** TOOL_MODE_AUTO - The model decides, and the calls that it writes are parsed. A call of a strict tool fits its schema. */
   TOOL_MODE_AUTO = 1,
   /** TOOL_MODE_NONE - The model is not shown the tools, and nothing is parsed. */
   TOOL_MODE_NONE = 2,
@@ -67,7 +67,11 @@ export interface ToolChoice {
 export interface GenerateBatchRequest {
   requests: GenerateRequest[];
   /** For the fields that a request's own config leaves unset. */
-  config: GenerationConfig | undefined;
+  config:
+    | GenerationConfig
+    | undefined;
+  /** For the requests that name no model. */
+  model: string;
 }
 
 export interface GenerateBatchResponse {
@@ -85,7 +89,11 @@ export interface Failure {
 }
 
 export interface PreprocessRequest {
-  prompt: Prompt | undefined;
+  prompt:
+    | Prompt
+    | undefined;
+  /** As in GenerateRequest. */
+  model: string;
 }
 
 export interface PreprocessResponse {
@@ -95,6 +103,8 @@ export interface PreprocessResponse {
 export interface DetokenizeRequest {
   tokenIds: number[];
   keepSpecialTokens: boolean;
+  /** As in GenerateRequest. */
+  model: string;
 }
 
 export interface DetokenizeResponse {
@@ -102,6 +112,8 @@ export interface DetokenizeResponse {
 }
 
 export interface GetModelInfoRequest {
+  /** As in GenerateRequest. */
+  model: string;
 }
 
 export interface GetModelInfoResponse {
@@ -406,7 +418,7 @@ export const ToolChoice: MessageFns<ToolChoice> = {
 };
 
 function createBaseGenerateBatchRequest(): GenerateBatchRequest {
-  return { requests: [], config: undefined };
+  return { requests: [], config: undefined, model: "" };
 }
 
 export const GenerateBatchRequest: MessageFns<GenerateBatchRequest> = {
@@ -416,6 +428,9 @@ export const GenerateBatchRequest: MessageFns<GenerateBatchRequest> = {
     }
     if (message.config !== undefined) {
       GenerationConfig.encode(message.config, writer.uint32(18).fork()).join();
+    }
+    if (message.model !== "") {
+      writer.uint32(26).string(message.model);
     }
     return writer;
   },
@@ -449,6 +464,14 @@ export const GenerateBatchRequest: MessageFns<GenerateBatchRequest> = {
             message.config = GenerationConfig.decode(reader, reader.uint32());
             continue;
           }
+          case 3: {
+            if (tag !== 26) {
+              break;
+            }
+
+            message.model = reader.string();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -470,6 +493,7 @@ export const GenerateBatchRequest: MessageFns<GenerateBatchRequest> = {
     message.config = (object.config !== undefined && object.config !== null)
       ? GenerationConfig.fromPartial(object.config)
       : undefined;
+    message.model = object.model ?? "";
     return message;
   },
 };
@@ -637,13 +661,16 @@ export const Failure: MessageFns<Failure> = {
 };
 
 function createBasePreprocessRequest(): PreprocessRequest {
-  return { prompt: undefined };
+  return { prompt: undefined, model: "" };
 }
 
 export const PreprocessRequest: MessageFns<PreprocessRequest> = {
   encode(message: PreprocessRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
     if (message.prompt !== undefined) {
       Prompt.encode(message.prompt, writer.uint32(10).fork()).join();
+    }
+    if (message.model !== "") {
+      writer.uint32(18).string(message.model);
     }
     return writer;
   },
@@ -669,6 +696,14 @@ export const PreprocessRequest: MessageFns<PreprocessRequest> = {
             message.prompt = Prompt.decode(reader, reader.uint32());
             continue;
           }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.model = reader.string();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -689,6 +724,7 @@ export const PreprocessRequest: MessageFns<PreprocessRequest> = {
     message.prompt = (object.prompt !== undefined && object.prompt !== null)
       ? Prompt.fromPartial(object.prompt)
       : undefined;
+    message.model = object.model ?? "";
     return message;
   },
 };
@@ -751,7 +787,7 @@ export const PreprocessResponse: MessageFns<PreprocessResponse> = {
 };
 
 function createBaseDetokenizeRequest(): DetokenizeRequest {
-  return { tokenIds: [], keepSpecialTokens: false };
+  return { tokenIds: [], keepSpecialTokens: false, model: "" };
 }
 
 export const DetokenizeRequest: MessageFns<DetokenizeRequest> = {
@@ -765,6 +801,9 @@ export const DetokenizeRequest: MessageFns<DetokenizeRequest> = {
     }
     if (message.keepSpecialTokens !== false) {
       writer.uint32(16).bool(message.keepSpecialTokens);
+    }
+    if (message.model !== "") {
+      writer.uint32(26).string(message.model);
     }
     return writer;
   },
@@ -808,6 +847,14 @@ export const DetokenizeRequest: MessageFns<DetokenizeRequest> = {
             message.keepSpecialTokens = reader.bool();
             continue;
           }
+          case 3: {
+            if (tag !== 26) {
+              break;
+            }
+
+            message.model = reader.string();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -827,6 +874,7 @@ export const DetokenizeRequest: MessageFns<DetokenizeRequest> = {
     const message = createBaseDetokenizeRequest();
     message.tokenIds = object.tokenIds?.map((e) => e) || [];
     message.keepSpecialTokens = object.keepSpecialTokens ?? false;
+    message.model = object.model ?? "";
     return message;
   },
 };
@@ -887,11 +935,14 @@ export const DetokenizeResponse: MessageFns<DetokenizeResponse> = {
 };
 
 function createBaseGetModelInfoRequest(): GetModelInfoRequest {
-  return {};
+  return { model: "" };
 }
 
 export const GetModelInfoRequest: MessageFns<GetModelInfoRequest> = {
-  encode(_: GetModelInfoRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+  encode(message: GetModelInfoRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.model !== "") {
+      writer.uint32(10).string(message.model);
+    }
     return writer;
   },
 
@@ -908,6 +959,14 @@ export const GetModelInfoRequest: MessageFns<GetModelInfoRequest> = {
       while (reader.pos < end) {
         const tag = reader.uint32();
         switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.model = reader.string();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -923,8 +982,9 @@ export const GetModelInfoRequest: MessageFns<GetModelInfoRequest> = {
   create(base?: DeepPartial<GetModelInfoRequest>): GetModelInfoRequest {
     return GetModelInfoRequest.fromPartial(base ?? {});
   },
-  fromPartial(_: DeepPartial<GetModelInfoRequest>): GetModelInfoRequest {
+  fromPartial(object: DeepPartial<GetModelInfoRequest>): GetModelInfoRequest {
     const message = createBaseGetModelInfoRequest();
+    message.model = object.model ?? "";
     return message;
   },
 };

@@ -120,6 +120,10 @@ export interface Chat {
   tools: string[];
   /** A JSON object of further variables for the template. */
   templateKwargs: string;
+  /** Such as "low" or "high", for a template that reads it. "none" turns thinking off, and any other turns it on. */
+  reasoningEffort: string;
+  /** Sets the template's own switch for thinking, whatever its name. Unset: as reasoning_effort or the template says. */
+  enableThinking?: boolean | undefined;
 }
 
 export interface ChatMessage {
@@ -130,6 +134,10 @@ export interface ChatMessage {
   toolCalls: ToolCall[];
   toolCallId: string;
   name: string;
+  /** The thought that came before an assistant's message. The template decides whether the model sees it again. */
+  reasoning: string;
+  /** A JSON object of further fields of this message, for the template. */
+  templateFields: string;
 }
 
 export interface ContentPart {
@@ -140,7 +148,7 @@ export interface ContentPart {
 export interface ToolCall {
   id: string;
   name: string;
-  /** A JSON object. */
+  /** A JSON object. In a chat's history it may be any text, such as that of a call that was cut off. */
   arguments: string;
 }
 
@@ -827,7 +835,14 @@ export const TokenizationOptions: MessageFns<TokenizationOptions> = {
 };
 
 function createBaseChat(): Chat {
-  return { messages: [], continueFinalMessage: false, tools: [], templateKwargs: "" };
+  return {
+    messages: [],
+    continueFinalMessage: false,
+    tools: [],
+    templateKwargs: "",
+    reasoningEffort: "",
+    enableThinking: undefined,
+  };
 }
 
 export const Chat: MessageFns<Chat> = {
@@ -843,6 +858,12 @@ export const Chat: MessageFns<Chat> = {
     }
     if (message.templateKwargs !== "") {
       writer.uint32(34).string(message.templateKwargs);
+    }
+    if (message.reasoningEffort !== "") {
+      writer.uint32(42).string(message.reasoningEffort);
+    }
+    if (message.enableThinking !== undefined) {
+      writer.uint32(48).bool(message.enableThinking);
     }
     return writer;
   },
@@ -892,6 +913,22 @@ export const Chat: MessageFns<Chat> = {
             message.templateKwargs = reader.string();
             continue;
           }
+          case 5: {
+            if (tag !== 42) {
+              break;
+            }
+
+            message.reasoningEffort = reader.string();
+            continue;
+          }
+          case 6: {
+            if (tag !== 48) {
+              break;
+            }
+
+            message.enableThinking = reader.bool();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -913,12 +950,23 @@ export const Chat: MessageFns<Chat> = {
     message.continueFinalMessage = object.continueFinalMessage ?? false;
     message.tools = object.tools?.map((e) => e) || [];
     message.templateKwargs = object.templateKwargs ?? "";
+    message.reasoningEffort = object.reasoningEffort ?? "";
+    message.enableThinking = object.enableThinking ?? undefined;
     return message;
   },
 };
 
 function createBaseChatMessage(): ChatMessage {
-  return { role: "", content: "", parts: [], toolCalls: [], toolCallId: "", name: "" };
+  return {
+    role: "",
+    content: "",
+    parts: [],
+    toolCalls: [],
+    toolCallId: "",
+    name: "",
+    reasoning: "",
+    templateFields: "",
+  };
 }
 
 export const ChatMessage: MessageFns<ChatMessage> = {
@@ -940,6 +988,12 @@ export const ChatMessage: MessageFns<ChatMessage> = {
     }
     if (message.name !== "") {
       writer.uint32(50).string(message.name);
+    }
+    if (message.reasoning !== "") {
+      writer.uint32(58).string(message.reasoning);
+    }
+    if (message.templateFields !== "") {
+      writer.uint32(66).string(message.templateFields);
     }
     return writer;
   },
@@ -1005,6 +1059,22 @@ export const ChatMessage: MessageFns<ChatMessage> = {
             message.name = reader.string();
             continue;
           }
+          case 7: {
+            if (tag !== 58) {
+              break;
+            }
+
+            message.reasoning = reader.string();
+            continue;
+          }
+          case 8: {
+            if (tag !== 66) {
+              break;
+            }
+
+            message.templateFields = reader.string();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1028,6 +1098,8 @@ export const ChatMessage: MessageFns<ChatMessage> = {
     message.toolCalls = object.toolCalls?.map((e) => ToolCall.fromPartial(e)) || [];
     message.toolCallId = object.toolCallId ?? "";
     message.name = object.name ?? "";
+    message.reasoning = object.reasoning ?? "";
+    message.templateFields = object.templateFields ?? "";
     return message;
   },
 };

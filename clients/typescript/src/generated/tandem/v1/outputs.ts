@@ -50,6 +50,10 @@ export interface OutputOptions {
   keepSpecialTokens: boolean;
   /** Take logprobs after the logits processors, instead of from the model's own distribution. */
   processedLogprobs: boolean;
+  /** Put the model's thought in reasoning instead of text. A constraint or a forced call then begins after it. */
+  separateReasoning: boolean;
+  /** Send each tool call in fragments too, as it is written. */
+  toolCallFragments: boolean;
 }
 
 /**
@@ -88,6 +92,20 @@ export interface Output {
   language: string;
   /** Whole calls of the chat's tools, taken out of text. token_ids and logprobs still cover them. */
   toolCalls: ToolCall[];
+  /** With separate_reasoning: the thought, without its marks. A stream's are joined as text is. */
+  reasoning: string;
+  /** If asked for. A call that is cut off, or goes wrong after its name, has fragments but is not in tool_calls. */
+  toolCallFragments: ToolCallFragment[];
+}
+
+export interface ToolCallFragment {
+  /** Which of the output's calls this belongs to, from 0. A call's fragments all come before those of the next. */
+  index: number;
+  /** These two are in a call's first fragment, and in no other. */
+  id: string;
+  name: string;
+  /** Joined, a call's fragments are its arguments as JSON. */
+  arguments: string;
 }
 
 /** Times count from the start of the audio. */
@@ -117,6 +135,8 @@ export interface Usage {
   draftedTokens: number;
   acceptedTokens: number;
   truncatedTokens: number;
+  /** With separate_reasoning: the generated tokens that were thought, its marks included. */
+  reasoningTokens: number;
 }
 
 export interface Timings {
@@ -133,6 +153,8 @@ function createBaseOutputOptions(): OutputOptions {
     includeStopString: false,
     keepSpecialTokens: false,
     processedLogprobs: false,
+    separateReasoning: false,
+    toolCallFragments: false,
   };
 }
 
@@ -152,6 +174,12 @@ export const OutputOptions: MessageFns<OutputOptions> = {
     }
     if (message.processedLogprobs !== false) {
       writer.uint32(40).bool(message.processedLogprobs);
+    }
+    if (message.separateReasoning !== false) {
+      writer.uint32(48).bool(message.separateReasoning);
+    }
+    if (message.toolCallFragments !== false) {
+      writer.uint32(56).bool(message.toolCallFragments);
     }
     return writer;
   },
@@ -209,6 +237,22 @@ export const OutputOptions: MessageFns<OutputOptions> = {
             message.processedLogprobs = reader.bool();
             continue;
           }
+          case 6: {
+            if (tag !== 48) {
+              break;
+            }
+
+            message.separateReasoning = reader.bool();
+            continue;
+          }
+          case 7: {
+            if (tag !== 56) {
+              break;
+            }
+
+            message.toolCallFragments = reader.bool();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -231,6 +275,8 @@ export const OutputOptions: MessageFns<OutputOptions> = {
     message.includeStopString = object.includeStopString ?? false;
     message.keepSpecialTokens = object.keepSpecialTokens ?? false;
     message.processedLogprobs = object.processedLogprobs ?? false;
+    message.separateReasoning = object.separateReasoning ?? false;
+    message.toolCallFragments = object.toolCallFragments ?? false;
     return message;
   },
 };
@@ -386,6 +432,8 @@ function createBaseOutput(): Output {
     segments: [],
     language: "",
     toolCalls: [],
+    reasoning: "",
+    toolCallFragments: [],
   };
 }
 
@@ -424,6 +472,12 @@ export const Output: MessageFns<Output> = {
     }
     for (const v of message.toolCalls) {
       ToolCall.encode(v!, writer.uint32(82).fork()).join();
+    }
+    if (message.reasoning !== "") {
+      writer.uint32(90).string(message.reasoning);
+    }
+    for (const v of message.toolCallFragments) {
+      ToolCallFragment.encode(v!, writer.uint32(98).fork()).join();
     }
     return writer;
   },
@@ -531,6 +585,22 @@ export const Output: MessageFns<Output> = {
             message.toolCalls.push(ToolCall.decode(reader, reader.uint32()));
             continue;
           }
+          case 11: {
+            if (tag !== 90) {
+              break;
+            }
+
+            message.reasoning = reader.string();
+            continue;
+          }
+          case 12: {
+            if (tag !== 98) {
+              break;
+            }
+
+            message.toolCallFragments.push(ToolCallFragment.decode(reader, reader.uint32()));
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -558,6 +628,99 @@ export const Output: MessageFns<Output> = {
     message.segments = object.segments?.map((e) => Segment.fromPartial(e)) || [];
     message.language = object.language ?? "";
     message.toolCalls = object.toolCalls?.map((e) => ToolCall.fromPartial(e)) || [];
+    message.reasoning = object.reasoning ?? "";
+    message.toolCallFragments = object.toolCallFragments?.map((e) => ToolCallFragment.fromPartial(e)) || [];
+    return message;
+  },
+};
+
+function createBaseToolCallFragment(): ToolCallFragment {
+  return { index: 0, id: "", name: "", arguments: "" };
+}
+
+export const ToolCallFragment: MessageFns<ToolCallFragment> = {
+  encode(message: ToolCallFragment, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.index !== 0) {
+      writer.uint32(8).int32(message.index);
+    }
+    if (message.id !== "") {
+      writer.uint32(18).string(message.id);
+    }
+    if (message.name !== "") {
+      writer.uint32(26).string(message.name);
+    }
+    if (message.arguments !== "") {
+      writer.uint32(34).string(message.arguments);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): ToolCallFragment {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseToolCallFragment();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 8) {
+              break;
+            }
+
+            message.index = reader.int32();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.id = reader.string();
+            continue;
+          }
+          case 3: {
+            if (tag !== 26) {
+              break;
+            }
+
+            message.name = reader.string();
+            continue;
+          }
+          case 4: {
+            if (tag !== 34) {
+              break;
+            }
+
+            message.arguments = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<ToolCallFragment>): ToolCallFragment {
+    return ToolCallFragment.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<ToolCallFragment>): ToolCallFragment {
+    const message = createBaseToolCallFragment();
+    message.index = object.index ?? 0;
+    message.id = object.id ?? "";
+    message.name = object.name ?? "";
+    message.arguments = object.arguments ?? "";
     return message;
   },
 };
@@ -797,6 +960,7 @@ function createBaseUsage(): Usage {
     draftedTokens: 0,
     acceptedTokens: 0,
     truncatedTokens: 0,
+    reasoningTokens: 0,
   };
 }
 
@@ -819,6 +983,9 @@ export const Usage: MessageFns<Usage> = {
     }
     if (message.truncatedTokens !== 0) {
       writer.uint32(48).int32(message.truncatedTokens);
+    }
+    if (message.reasoningTokens !== 0) {
+      writer.uint32(56).int32(message.reasoningTokens);
     }
     return writer;
   },
@@ -884,6 +1051,14 @@ export const Usage: MessageFns<Usage> = {
             message.truncatedTokens = reader.int32();
             continue;
           }
+          case 7: {
+            if (tag !== 56) {
+              break;
+            }
+
+            message.reasoningTokens = reader.int32();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -907,6 +1082,7 @@ export const Usage: MessageFns<Usage> = {
     message.draftedTokens = object.draftedTokens ?? 0;
     message.acceptedTokens = object.acceptedTokens ?? 0;
     message.truncatedTokens = object.truncatedTokens ?? 0;
+    message.reasoningTokens = object.reasoningTokens ?? 0;
     return message;
   },
 };
