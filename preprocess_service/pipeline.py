@@ -75,6 +75,11 @@ class Pipeline:
         """Raises UNAVAILABLE while there is no engine."""
         return self._engines.require_engine()
 
+    def check_model(self, name: str) -> None:
+        """Raises NOT_FOUND, unless the name is empty or is that of this model, here or in its engines."""
+        if name not in ("", self._model) and name != (served := self.model_info().model):
+            raise FieldError("model", f"got {name[:200]!r}; this server has {served!r}", grpc.StatusCode.NOT_FOUND)
+
     def places_for_batch(self, size: int) -> int:
         """How many requests of a batch run at once. Half of the free places are left to other callers."""
         return max(1, min(size, self._settings.batch_concurrency, self.server.admission.room // 2))
@@ -83,7 +88,22 @@ class Pipeline:
         with self.server.admission.place(prompt.ByteSize()):
             return await self._preprocess(prompt, "prompt", caller)
 
+    async def tokenize(
+        self, request: GenerateRequest, caller: Caller, *, add_generation_prompt: bool = True
+    ) -> list[int]:
+        """The ids that `stream` would run. They need no engine, and may pass the context."""
+        self.check_model(request.model)
+        with self.server.admission.place(request.ByteSize()):
+            if uses_tools(request):
+                await self._choose_tools(request)
+            prompt = request.prompt
+            return await self._off_loop(
+                lambda: self._preprocessor.tokenize(prompt, caller, add_generation_prompt=add_generation_prompt),
+                is_light=_is_light(prompt),
+            )
+
     async def detokenize(self, request: DetokenizeRequest) -> str:
+        self.check_model(request.model)
         most = self._settings.max_prompt_length
         if len(request.token_ids) > most:
             raise FieldError("token_ids", f"got {len(request.token_ids)} ids; at most {most} are allowed")
@@ -103,11 +123,17 @@ class Pipeline:
         return response
 
     async def stream(
-        self, request: GenerateRequest, caller: Caller, *, streaming: bool = True, admitted: bool = False
+        self,
+        request: GenerateRequest,
+        caller: Caller,
+        *,
+        streaming: bool = True,
+        admitted: bool = False,
+        on_inputs: Callable[[ProcessorInputs], None] | None = None,
     ) -> AsyncGenerator[GenerateResponse, None]:
         """Closing the generator, or cancelling its task, cancels the request in the engine.
 
-        With `admitted`, the front holds a place for the request already.
+        With `admitted`, the front holds a place for the request already. `on_inputs` is shown the preprocessed prompt.
         """
         request_id = request.request_id or uuid.uuid4().hex
         observation = Observation(self.server.observer, "tandem.generate", request_id, caller)
@@ -117,6 +143,8 @@ class Pipeline:
             with nullcontext() if admitted else self.server.admission.place(request.ByteSize()):
                 calls = await self._choose_tools(request) if uses_tools(request) else None
                 engine_request = await self._for_engine(request, request_id, caller)
+                if on_inputs:
+                    on_inputs(engine_request.inputs)
                 relay = self._submit(engine_request, observation, streaming)
                 preprocess_seconds = self._note_preprocessed(observation)
                 decoder, last = StreamDecoder(), False
@@ -184,10 +212,8 @@ class Pipeline:
             )
         if request.WhichOneof("input") is None:
             raise FieldError("prompt", "is not set; a request needs prompt or inputs")
-        served = self.model_info().model
-        if request.model not in ("", served, self._model):
-            problem = f"got {request.model[:200]!r}; this server has {served!r}"
-            raise FieldError("model", problem, grpc.StatusCode.NOT_FOUND)
+        self._engines.require_engine()
+        self.check_model(request.model)
         inputs = request.inputs
         if request.HasField("prompt"):
             inputs = await self._preprocess(request.prompt, "prompt", caller)

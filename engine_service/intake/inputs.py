@@ -14,7 +14,7 @@ from engine_service.models.base import Cells
 from engine_service.options.options import Options
 from engine_service.options.ranges import check_ids
 from engine_service.resources import Resources
-from tandem.errors import FieldError
+from tandem.errors import ContextOverflow, FieldError
 from tandem.tensors import decode_tensor
 from tandem.v1 import inputs_pb2 as pb
 
@@ -147,7 +147,7 @@ def _salted_scope(inputs: pb.DecoderOnlyInputs | pb.EncoderDecoderInputs) -> byt
 
 def _check_length(length: int, field: str, most: int) -> None:
     if not 0 < length <= most:
-        raise FieldError(field, f"got {length} tokens; must be from 1 to {most}")
+        raise (ContextOverflow if length else FieldError)(field, f"got {length} tokens; must be from 1 to {most}")
 
 
 def _aligned(values: Sequence[int], length: int, field: str) -> list[int] | None:

@@ -119,13 +119,13 @@ class ChatTemplate:
                 raise FieldError(f"{field}.template_kwargs", problem)
         return Conversation(messages, tools, variables, chat.continue_final_message)
 
-    def render(self, conversation: Conversation, field: str) -> str:
+    def render(self, conversation: Conversation, field: str, *, add_generation_prompt: bool = True) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
                 [message.for_template for message in conversation.messages],
                 tools=conversation.tools or None,
                 chat_template=self._templates[self._template_name(bool(conversation.tools))],
-                add_generation_prompt=not conversation.continue_final_message,
+                add_generation_prompt=add_generation_prompt and not conversation.continue_final_message,
                 continue_final_message=conversation.continue_final_message,
                 tokenize=False,
                 **conversation.variables,

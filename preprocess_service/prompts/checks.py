@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tandem.errors import FieldError
+from tandem.errors import ContextOverflow, FieldError
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Room:
             raise self.overflow(field, f"{length} tokens")
 
     def overflow(self, field: str, size: str) -> FieldError:
-        return FieldError(field, f"got {size}; at most {self.tokens} tokens are allowed, {self.reason}")
+        return ContextOverflow(field, f"got {size}; at most {self.tokens} tokens are allowed, {self.reason}")
 
 
 def check_range(values: list[int], end: int, field: str) -> None:

@@ -1,7 +1,7 @@
 """Chooses how each kind of prompt is read, for decoder-only and for encoder-decoder models."""
 
 from bisect import bisect_left
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from preprocess_service.media.items import MediaItem, MediaSource
@@ -31,6 +31,8 @@ class _Options:
     media: MediaOptions
     salt: str | None
     caller: Caller
+    room: Room
+    add_generation_prompt: bool = True
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Preprocessor:
             "decoder_start_token_id", getattr(config, "decoder_start_token_id", None)
         )
         longest = settings.max_prompt_length
+        self._any_room = Room(longest, "which is --max-prompt-length")
         # GPT-2 and its kin look token types up among the tokens' own embeddings.
         types = getattr(config, "type_vocab_size", None) or config.vocab_size
         self._reader = TokenReader(config.vocab_size, types, context, longest)
@@ -71,15 +74,7 @@ class Preprocessor:
         self._chat = ChatTemplate(checkpoint, tokenizer, settings.chat_template, longest, takes_parts=bool(vision))
 
     def process(self, prompt: pb.Prompt, field: str, caller: Caller) -> pb.ProcessorInputs:
-        tokenization = prompt.tokenization
-        options = _Options(
-            field,
-            add_special_tokens=tokenization.add_special_tokens if tokenization.HasField("add_special_tokens") else None,
-            cut=read_cut(tokenization, f"{field}.tokenization", chat=prompt.HasField("chat")),
-            media=self._media.read_options(prompt.mm_processor_kwargs, f"{field}.mm_processor_kwargs"),
-            salt=prompt.cache_salt if prompt.HasField("cache_salt") else None,
-            caller=caller,
-        )
+        options = self._options(prompt, field, caller)
         kind = prompt.WhichOneof("kind")
         if kind in ("chat", "encoder_decoder") and prompt.media:
             raise FieldError(f"{field}.media", f"is set beside {kind}, which carries its media inside")
@@ -94,6 +89,27 @@ class Preprocessor:
             inputs = self._for_decoder_only(prompt, options)
         inputs.fingerprint = self._vocabulary.fingerprint
         return inputs
+
+    def tokenize(self, prompt: pb.Prompt, caller: Caller, *, add_generation_prompt: bool) -> list[int]:
+        """The ids of the prompt that the model, or its encoder, would read, whether or not they fit its context."""
+        options = self._options(prompt, "prompt", caller)
+        options = replace(options, room=self._any_room, add_generation_prompt=add_generation_prompt)
+        if prompt.HasField("text") and not prompt.media and not options.cut:
+            special = options.add_special_tokens is not False
+            return self._tokenizer.tokenize(prompt.text, "prompt.text", None, add_special_tokens=special).ids
+        return self._read_prompt(prompt, options).tokens.ids
+
+    def _options(self, prompt: pb.Prompt, field: str, caller: Caller) -> _Options:
+        tokenization = prompt.tokenization
+        return _Options(
+            field,
+            add_special_tokens=tokenization.add_special_tokens if tokenization.HasField("add_special_tokens") else None,
+            cut=read_cut(tokenization, f"{field}.tokenization", chat=prompt.HasField("chat")),
+            media=self._media.read_options(prompt.mm_processor_kwargs, f"{field}.mm_processor_kwargs"),
+            salt=prompt.cache_salt if prompt.HasField("cache_salt") else None,
+            caller=caller,
+            room=self._room,
+        )
 
     def _for_decoder_only(self, prompt: pb.Prompt, options: _Options) -> pb.ProcessorInputs:
         source = self._read_prompt(prompt, options)
@@ -153,7 +169,7 @@ class Preprocessor:
             if media:
                 raise FieldError(f"{field}.media", "is set beside embeds, which have no placeholders to fill")
             return self._read_embeds(prompt.embeds, f"{field}.embeds", options)
-        items = self._load(media, options, self._room)
+        items = self._load(media, options, options.room)
         field = f"{field}.{kind}"
         if kind == "text":
             if not prompt.text:
@@ -163,7 +179,7 @@ class Preprocessor:
             return self._finish(tokens, items, field, options)
         if self._has_encoder:
             _refuse_columns(prompt.tokens, ("position_ids", "token_type_ids"), field, "an encoder")
-        tokens = self._reader.read(prompt.tokens, field, None if options.cut else self._room)
+        tokens = self._reader.read(prompt.tokens, field, None if options.cut else options.room)
         if self._placeholders:
             self._placeholders.expand_ids(tokens, items, f"{field}.ids")
         tokens.protect_ends(self._vocabulary.special_ids)
@@ -180,7 +196,7 @@ class Preprocessor:
         return _Source(media=[item.to_message([]) for item in self._load(media, options, None)])
 
     def _read_embeds(self, tensor: pb.Tensor, field: str, options: _Options) -> _Source:
-        embeds, truncated = read_embeds(tensor, field, self._width, self._room, options.cut)
+        embeds, truncated = read_embeds(tensor, field, self._width, options.room, options.cut)
         return _Source(Tokens([], truncated=truncated), embeds)
 
     def _read_chat(self, chat: pb.Chat, field: str, options: _Options) -> _Source:
@@ -188,7 +204,7 @@ class Preprocessor:
         drops_turns = cut is not None and cut.side == pb.TRUNCATION_OLDEST_TURNS
         media = self._chat.media_of(chat, field)
         self._media.check_count(len(media), f"{field}.messages")
-        conversation = self._chat.read(chat, self._load(media, options, None if drops_turns else self._room), field)
+        conversation = self._chat.read(chat, self._load(media, options, None if drops_turns else options.room), field)
         tokens = self._tokenize_chat(conversation, field, options)
         if cut and drops_turns and len(tokens.ids) > cut.length:
             whole = len(tokens.ids)
@@ -212,7 +228,7 @@ class Preprocessor:
         return conversation.from_message(starts[first_that_fits])
 
     def _tokenize_chat(self, conversation: Conversation, field: str, options: _Options) -> Tokens:
-        text = self._chat.render(conversation, field)
+        text = self._chat.render(conversation, field, add_generation_prompt=options.add_generation_prompt)
         add_special_tokens = bool(options.add_special_tokens)
         tokens = self._tokenize(text, conversation.media, field, options, add_special_tokens=add_special_tokens)
         if tokens.opening and tokens.ids[:2] == [self._tokenizer.bos_id] * 2:
@@ -257,7 +273,7 @@ class Preprocessor:
     ) -> Tokens:
         if self._placeholders:
             text = self._placeholders.expand_text(text, items, field)
-        room = None if options.cut else self._room
+        room = None if options.cut else options.room
         tokens = self._tokenizer.tokenize(text, field, room, add_special_tokens=add_special_tokens)
         if not tokens.ids:
             raise FieldError(field, f"got {text[:80]!r}, which makes no token; a prompt needs at least 1")
@@ -268,7 +284,7 @@ class Preprocessor:
             self._placeholders.check_none_stray(tokens.ids, items, field)
         if options.cut:
             tokens.truncate(options.cut)
-        self._room.check(len(tokens.ids), field)
+        options.room.check(len(tokens.ids), field)
         # A tokenizer can have added tokens that the model has no embedding for.
         check_range(tokens.ids, self._reader.vocab_size, field)
         cut_field = options.cut.field if options.cut else field

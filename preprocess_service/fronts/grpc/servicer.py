@@ -46,6 +46,7 @@ class GenerationServicer(GenerationServiceServicer):
 
     async def Preprocess(self, request: pb.PreprocessRequest, context: Context) -> pb.PreprocessResponse:
         async with failures_as_statuses(context):
+            self._pipeline.check_model(request.model)
             inputs = await self._pipeline.preprocess(request.prompt, self._server.caller(context))
             return pb.PreprocessResponse(inputs=inputs)
 
@@ -55,6 +56,7 @@ class GenerationServicer(GenerationServiceServicer):
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
         async with failures_as_statuses(context):
+            self._pipeline.check_model(request.model)
             return self._pipeline.model_info()
 
     async def _run_batch(self, batch: pb.GenerateBatchRequest, places: int, context: Context) -> None:
@@ -65,7 +67,7 @@ class GenerationServicer(GenerationServiceServicer):
         # A place takes its next member only when its last is written, so a stalled reader holds few answers.
         async def work() -> None:
             for index, member in members:
-                reply = await self._batch_member(index, member, batch.config, caller)
+                reply = await self._batch_member(index, member, batch, caller)
                 async with writing:
                     await context.write(reply)
 
@@ -77,13 +79,14 @@ class GenerationServicer(GenerationServiceServicer):
                 worker.cancel()
 
     async def _batch_member(
-        self, index: int, member: pb.GenerateRequest, shared: GenerationConfig, caller: Caller
+        self, index: int, member: pb.GenerateRequest, batch: pb.GenerateBatchRequest, caller: Caller
     ) -> pb.GenerateBatchResponse:
         try:
             # A copy, or the batch's message would keep the shared config once for every member.
             request = pb.GenerateRequest()
             request.CopyFrom(member)
-            _fill_unset(request.config, shared)
+            request.model = request.model or batch.model
+            _fill_unset(request.config, batch.config)
             response = await self._pipeline.generate(request, caller, admitted=True)
             return pb.GenerateBatchResponse(index=index, response=response)
         except Exception as error:
