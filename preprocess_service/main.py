@@ -43,6 +43,7 @@ def run(
         own_engine = start_engine() if start_engine else None
 
         _stay_light()
+        from preprocess_service.catalog import Catalog, ServedModel
         from preprocess_service.fronts.grpc.servicer import GenerationServicer
         from preprocess_service.fronts.http.routes import Routes
         from preprocess_service.pipeline import Pipeline
@@ -50,7 +51,8 @@ def run(
 
         checkpoint = find_checkpoint(model, weights=False, revision=settings.revision, tokenizer=settings.tokenizer)
         pipeline = Pipeline(checkpoint, settings, server, engines, metrics)
-        servicer = GenerationServicer(pipeline, settings.max_batch_size)
+        catalog = Catalog([ServedModel(model, (), pipeline)])
+        servicer = GenerationServicer(catalog.find(""), settings.max_batch_size)
         add_GenerationServiceServicer_to_server(servicer, server.grpc)
         if metrics:
             publish(lambda: metrics.read(server, engines.in_use()))
@@ -59,7 +61,7 @@ def run(
 
         async def connect() -> None:
             if http:
-                await http.start(Routes(pipeline, settings).application())
+                await http.start(Routes(catalog.find(""), settings).application())
             own = await asyncio.wrap_future(own_engine) if own_engine else None
             await engines.start(pipeline.vocabulary.fingerprint, own.grpc if own else None)
             if own and engines.problem:

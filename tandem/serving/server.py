@@ -58,6 +58,15 @@ class Server:
     def caller(self, context: Context) -> Caller:
         return identify(self.keys, context.invocation_metadata())
 
+    def open_socket(self, port: int, flag: str) -> socket.socket:
+        """Listens on another port of the same host."""
+        host = self.listen.host.strip("[]")
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+        except OSError as error:
+            raise StartupError(f"{flag}: cannot listen on {join_address(host, port)}: {error}") from error
+
     def announce_metrics(self) -> None:
         if self.metrics_address:
             logger.info("Metrics are at http://%s/metrics", self.metrics_address)

@@ -1,0 +1,86 @@
+"""Maps the names that callers put in `model` to the models of this front."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import grpc
+
+from preprocess_service.pipeline import Pipeline
+from tandem.errors import FieldError, RequestError
+from tandem.security.keys import Caller
+from tandem.v1.generation_pb2 import GetModelInfoResponse
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """One set of weights, with its tokenizer and its engines. It says which names are its own each time it is asked,
+    so names that its engines gain and lose while they run, as adapters' would, need no change in the catalog."""
+
+    # As the command line gave it.
+    source: str
+    aliases: Sequence[str]
+    pipeline: Pipeline
+
+    def listed_names(self) -> Sequence[str]:
+        return self.aliases or [self._engines_name() or self.source]
+
+    def answers_to(self, name: str) -> bool:
+        return name == self.source or name in self.aliases or name == self._engines_name()
+
+    def is_available(self) -> bool:
+        return self._engines_name() is not None
+
+    def _engines_name(self) -> str | None:
+        with suppress(RequestError):
+            return self.pipeline.model_info().model
+        return None
+
+
+class Catalog:
+    """A front calls `identify`, and then `find`. An empty name stands for the first model."""
+
+    def __init__(self, models: Sequence[ServedModel]) -> None:
+        self._models = models
+        self._first = models[0].pipeline
+        self.server = self._first.server
+
+    def identify(self, authorization: str | None, traceparent: str | None = None) -> Caller:
+        """Keys belong to the server, so they are checked before a model is chosen."""
+        return self._first.identify(authorization, traceparent)
+
+    def places_for_batch(self, size: int) -> int:
+        """So do the limits on load: a batch may name several models."""
+        return self._first.places_for_batch(size)
+
+    def find(self, name: str) -> Pipeline:
+        """Raises NOT_FOUND, and counts that as a request's result."""
+        try:
+            return self._model(name).pipeline
+        except RequestError as error:
+            self.server.observer.results[error.code] += 1
+            raise
+
+    def names(self) -> list[str]:
+        """Of the models that can answer now. Raises UNAVAILABLE if none can."""
+        names = [name for model in self._models if model.is_available() for name in model.listed_names()]
+        return names or [self._first.model_info().model]
+
+    def info(self, name: str) -> GetModelInfoResponse:
+        """A copy, whose `model` is what an answer to that name should state. Raises NOT_FOUND or UNAVAILABLE."""
+        model, info = self._model(name), GetModelInfoResponse()
+        info.CopyFrom(model.pipeline.model_info())
+        listed = model.listed_names()
+        info.model = name if name in listed else listed[0]
+        return info
+
+    def _model(self, name: str) -> ServedModel:
+        if not name:
+            return self._models[0]
+        # A name on this command line comes before one that some engine gives itself.
+        given = (model for model in self._models if name == model.source or name in model.aliases)
+        reported = (model for model in self._models if model.answers_to(name))
+        if found := next(given, None) or next(reported, None):
+            return found
+        served = ", ".join(map(repr, self.names()))
+        raise FieldError("model", f"got {name[:200]!r}; this server has {served}", grpc.StatusCode.NOT_FOUND)
