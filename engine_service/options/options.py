@@ -47,3 +47,5 @@ class OutputOptions:
     include_stop_string: bool = False
     keep_special_tokens: bool = False
     processed_logprobs: bool = False
+    # Special tokens that stay in the text even so: the marks of thoughts and calls, for the preprocessor to parse.
+    shown_tokens: frozenset[int] = frozenset()
