@@ -3,6 +3,7 @@
 from tandem_client.async_client import AsyncClient, AsyncStream
 from tandem_client.client import Client, Stream
 from tandem_client.errors import TandemError
+from tandem_client.launching import LaunchedClient, LaunchError, launch
 from tandem_client.media import Audio, Image, Media, Video
 from tandem_client.options import Options, Plugin, PromptOptions
 from tandem_client.prompts import Chat, EmbedsPrompt, EncoderDecoderPrompt, TextPrompt, TokensPrompt
@@ -30,6 +31,8 @@ __all__ = [
     "EncoderDecoderPrompt",
     "FinishReason",
     "Image",
+    "LaunchError",
+    "LaunchedClient",
     "Logprob",
     "Media",
     "ModelInfo",
@@ -47,4 +50,5 @@ __all__ = [
     "ToolCall",
     "Usage",
     "Video",
+    "launch",
 ]
