@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class EngineRequest(_message.Message):
-    __slots__ = ("inputs", "config", "negative_inputs", "output", "request_id", "random_key", "traceparent")
+    __slots__ = ("inputs", "config", "negative_inputs", "output", "request_id", "random_key", "traceparent", "layout")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     NEGATIVE_INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,7 @@ class EngineRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     RANDOM_KEY_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
     inputs: _inputs_pb2.ProcessorInputs
     config: _config_pb2.GenerationConfig
     negative_inputs: _inputs_pb2.ProcessorInputs
@@ -25,7 +26,46 @@ class EngineRequest(_message.Message):
     request_id: str
     random_key: int
     traceparent: str
-    def __init__(self, inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., negative_inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., output: _Optional[_Union[_outputs_pb2.OutputOptions, _Mapping]] = ..., request_id: _Optional[str] = ..., random_key: _Optional[int] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    layout: AnswerLayout
+    def __init__(self, inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., negative_inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., output: _Optional[_Union[_outputs_pb2.OutputOptions, _Mapping]] = ..., request_id: _Optional[str] = ..., random_key: _Optional[int] = ..., traceparent: _Optional[str] = ..., layout: _Optional[_Union[AnswerLayout, _Mapping]] = ...) -> None: ...
+
+class AnswerLayout(_message.Message):
+    __slots__ = ("thought", "header", "triggers", "calls", "shown_token_ids")
+    THOUGHT_FIELD_NUMBER: _ClassVar[int]
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    TRIGGERS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    SHOWN_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    thought: Thought
+    header: str
+    triggers: _containers.RepeatedCompositeFieldContainer[CallTrigger]
+    calls: str
+    shown_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, thought: _Optional[_Union[Thought, _Mapping]] = ..., header: _Optional[str] = ..., triggers: _Optional[_Iterable[_Union[CallTrigger, _Mapping]]] = ..., calls: _Optional[str] = ..., shown_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Thought(_message.Message):
+    __slots__ = ("opening", "closing", "sequel", "is_open")
+    OPENING_FIELD_NUMBER: _ClassVar[int]
+    CLOSING_FIELD_NUMBER: _ClassVar[int]
+    SEQUEL_FIELD_NUMBER: _ClassVar[int]
+    IS_OPEN_FIELD_NUMBER: _ClassVar[int]
+    opening: str
+    closing: str
+    sequel: str
+    is_open: bool
+    def __init__(self, opening: _Optional[str] = ..., closing: _Optional[str] = ..., sequel: _Optional[str] = ..., is_open: bool = ...) -> None: ...
+
+class CallTrigger(_message.Message):
+    __slots__ = ("mark", "at_start", "grammar", "ends_output")
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    AT_START_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    ENDS_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    mark: str
+    at_start: bool
+    grammar: str
+    ends_output: bool
+    def __init__(self, mark: _Optional[str] = ..., at_start: bool = ..., grammar: _Optional[str] = ..., ends_output: bool = ...) -> None: ...
 
 class ConnectRequest(_message.Message):
     __slots__ = ("handle", "submit", "cancel")

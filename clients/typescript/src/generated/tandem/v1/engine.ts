@@ -41,6 +41,46 @@ export interface EngineRequest {
     | undefined;
   /** The W3C trace context of this request, as a Connect stream has only one set of headers. Unset: the call's. */
   traceparent: string;
+  layout: AnswerLayout | undefined;
+}
+
+/**
+ * The parts of an answer, which a preprocessor knows from the chat template.
+ * Marks are text, in which each of shown_token_ids stands as it reads.
+ */
+export interface AnswerLayout {
+  /** What max_reasoning_tokens closes, and what the constraint waits for. */
+  thought:
+    | Thought
+    | undefined;
+  /** The answer is made to begin with this, after any thought and before the constraint. */
+  header: string;
+  /** Without a constraint: where free text turns into a tool call. */
+  triggers: CallTrigger[];
+  /** With a constraint: a Lark grammar of what may be written in place of the header and the constrained text. */
+  calls: string;
+  /** Special tokens that stay in text_bytes. */
+  shownTokenIds: number[];
+}
+
+export interface Thought {
+  /** Counts only at the start of the output. */
+  opening: string;
+  closing: string;
+  /** What always follows the closing. */
+  sequel: string;
+  /** The prompt has opened it. */
+  isOpen: boolean;
+}
+
+export interface CallTrigger {
+  mark: string;
+  /** The mark counts only at the start of the answer. */
+  atStart: boolean;
+  /** What must follow the mark, in Lark syntax. */
+  grammar: string;
+  /** Then only an end token may follow. False: the text is free again. */
+  endsOutput: boolean;
 }
 
 export interface ConnectRequest {
@@ -70,6 +110,7 @@ function createBaseEngineRequest(): EngineRequest {
     requestId: "",
     randomKey: undefined,
     traceparent: "",
+    layout: undefined,
   };
 }
 
@@ -95,6 +136,9 @@ export const EngineRequest: MessageFns<EngineRequest> = {
     }
     if (message.traceparent !== "") {
       writer.uint32(58).string(message.traceparent);
+    }
+    if (message.layout !== undefined) {
+      AnswerLayout.encode(message.layout, writer.uint32(66).fork()).join();
     }
     return writer;
   },
@@ -168,6 +212,14 @@ export const EngineRequest: MessageFns<EngineRequest> = {
             message.traceparent = reader.string();
             continue;
           }
+          case 8: {
+            if (tag !== 66) {
+              break;
+            }
+
+            message.layout = AnswerLayout.decode(reader, reader.uint32());
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -200,6 +252,310 @@ export const EngineRequest: MessageFns<EngineRequest> = {
     message.requestId = object.requestId ?? "";
     message.randomKey = object.randomKey ?? undefined;
     message.traceparent = object.traceparent ?? "";
+    message.layout = (object.layout !== undefined && object.layout !== null)
+      ? AnswerLayout.fromPartial(object.layout)
+      : undefined;
+    return message;
+  },
+};
+
+function createBaseAnswerLayout(): AnswerLayout {
+  return { thought: undefined, header: "", triggers: [], calls: "", shownTokenIds: [] };
+}
+
+export const AnswerLayout: MessageFns<AnswerLayout> = {
+  encode(message: AnswerLayout, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.thought !== undefined) {
+      Thought.encode(message.thought, writer.uint32(10).fork()).join();
+    }
+    if (message.header !== "") {
+      writer.uint32(18).string(message.header);
+    }
+    for (const v of message.triggers) {
+      CallTrigger.encode(v!, writer.uint32(26).fork()).join();
+    }
+    if (message.calls !== "") {
+      writer.uint32(34).string(message.calls);
+    }
+    if (message.shownTokenIds.length !== 0) {
+      writer.uint32(42).fork();
+      for (const v of message.shownTokenIds) {
+        writer.int32(v);
+      }
+      writer.join();
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): AnswerLayout {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseAnswerLayout();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.thought = Thought.decode(reader, reader.uint32());
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.header = reader.string();
+            continue;
+          }
+          case 3: {
+            if (tag !== 26) {
+              break;
+            }
+
+            message.triggers.push(CallTrigger.decode(reader, reader.uint32()));
+            continue;
+          }
+          case 4: {
+            if (tag !== 34) {
+              break;
+            }
+
+            message.calls = reader.string();
+            continue;
+          }
+          case 5: {
+            if (tag === 40) {
+              message.shownTokenIds.push(reader.int32());
+
+              continue;
+            }
+
+            if (tag === 42) {
+              const end2 = reader.uint32() + reader.pos;
+              while (reader.pos < end2) {
+                message.shownTokenIds.push(reader.int32());
+              }
+
+              continue;
+            }
+
+            break;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<AnswerLayout>): AnswerLayout {
+    return AnswerLayout.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<AnswerLayout>): AnswerLayout {
+    const message = createBaseAnswerLayout();
+    message.thought = (object.thought !== undefined && object.thought !== null)
+      ? Thought.fromPartial(object.thought)
+      : undefined;
+    message.header = object.header ?? "";
+    message.triggers = object.triggers?.map((e) => CallTrigger.fromPartial(e)) || [];
+    message.calls = object.calls ?? "";
+    message.shownTokenIds = object.shownTokenIds?.map((e) => e) || [];
+    return message;
+  },
+};
+
+function createBaseThought(): Thought {
+  return { opening: "", closing: "", sequel: "", isOpen: false };
+}
+
+export const Thought: MessageFns<Thought> = {
+  encode(message: Thought, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.opening !== "") {
+      writer.uint32(10).string(message.opening);
+    }
+    if (message.closing !== "") {
+      writer.uint32(18).string(message.closing);
+    }
+    if (message.sequel !== "") {
+      writer.uint32(26).string(message.sequel);
+    }
+    if (message.isOpen !== false) {
+      writer.uint32(32).bool(message.isOpen);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): Thought {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseThought();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.opening = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.closing = reader.string();
+            continue;
+          }
+          case 3: {
+            if (tag !== 26) {
+              break;
+            }
+
+            message.sequel = reader.string();
+            continue;
+          }
+          case 4: {
+            if (tag !== 32) {
+              break;
+            }
+
+            message.isOpen = reader.bool();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<Thought>): Thought {
+    return Thought.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<Thought>): Thought {
+    const message = createBaseThought();
+    message.opening = object.opening ?? "";
+    message.closing = object.closing ?? "";
+    message.sequel = object.sequel ?? "";
+    message.isOpen = object.isOpen ?? false;
+    return message;
+  },
+};
+
+function createBaseCallTrigger(): CallTrigger {
+  return { mark: "", atStart: false, grammar: "", endsOutput: false };
+}
+
+export const CallTrigger: MessageFns<CallTrigger> = {
+  encode(message: CallTrigger, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.mark !== "") {
+      writer.uint32(10).string(message.mark);
+    }
+    if (message.atStart !== false) {
+      writer.uint32(16).bool(message.atStart);
+    }
+    if (message.grammar !== "") {
+      writer.uint32(26).string(message.grammar);
+    }
+    if (message.endsOutput !== false) {
+      writer.uint32(32).bool(message.endsOutput);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): CallTrigger {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseCallTrigger();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.mark = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 16) {
+              break;
+            }
+
+            message.atStart = reader.bool();
+            continue;
+          }
+          case 3: {
+            if (tag !== 26) {
+              break;
+            }
+
+            message.grammar = reader.string();
+            continue;
+          }
+          case 4: {
+            if (tag !== 32) {
+              break;
+            }
+
+            message.endsOutput = reader.bool();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<CallTrigger>): CallTrigger {
+    return CallTrigger.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<CallTrigger>): CallTrigger {
+    const message = createBaseCallTrigger();
+    message.mark = object.mark ?? "";
+    message.atStart = object.atStart ?? false;
+    message.grammar = object.grammar ?? "";
+    message.endsOutput = object.endsOutput ?? false;
     return message;
   },
 };

@@ -50,7 +50,7 @@ export interface GenerateRequest {
     | undefined;
   /** A label for logs and the response; it need not be unique. Unset: the server makes one. */
   requestId: string;
-  /** If set and not the model served: NOT_FOUND. */
+  /** Empty: the server's first model. Unknown: NOT_FOUND. */
   model: string;
   /** For a chat prompt with tools. */
   toolChoice: ToolChoice | undefined;
@@ -140,6 +140,8 @@ export interface GetModelInfoResponse {
     | undefined;
   /** Names the model's weights. A preprocessor uses only engines that agree on it. Empty: the engine does not say. */
   weightsDigest: string;
+  /** Every name that this server can answer for now. An engine leaves it empty. */
+  models: string[];
 }
 
 export interface GetModelInfoResponse_RuntimeEntry {
@@ -1006,6 +1008,7 @@ function createBaseGetModelInfoResponse(): GetModelInfoResponse {
     bosTokenId: undefined,
     load: undefined,
     weightsDigest: "",
+    models: [],
   };
 }
 
@@ -1059,6 +1062,9 @@ export const GetModelInfoResponse: MessageFns<GetModelInfoResponse> = {
     }
     if (message.weightsDigest !== "") {
       writer.uint32(122).string(message.weightsDigest);
+    }
+    for (const v of message.models) {
+      writer.uint32(130).string(v!);
     }
     return writer;
   },
@@ -1209,6 +1215,14 @@ export const GetModelInfoResponse: MessageFns<GetModelInfoResponse> = {
             message.weightsDigest = reader.string();
             continue;
           }
+          case 16: {
+            if (tag !== 130) {
+              break;
+            }
+
+            message.models.push(reader.string());
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1253,6 +1267,7 @@ export const GetModelInfoResponse: MessageFns<GetModelInfoResponse> = {
       ? EngineLoad.fromPartial(object.load)
       : undefined;
     message.weightsDigest = object.weightsDigest ?? "";
+    message.models = object.models?.map((e) => e) || [];
     return message;
   },
 };
