@@ -52,7 +52,7 @@ def run(
         checkpoint = find_checkpoint(model, weights=False, revision=settings.revision, tokenizer=settings.tokenizer)
         pipeline = Pipeline(checkpoint, settings, server, engines, metrics)
         catalog = Catalog([ServedModel(model, (), pipeline)])
-        servicer = GenerationServicer(catalog.find(""), settings.max_batch_size)
+        servicer = GenerationServicer(catalog, settings.max_batch_size)
         add_GenerationServiceServicer_to_server(servicer, server.grpc)
         if metrics:
             publish(lambda: metrics.read(server, engines.in_use()))

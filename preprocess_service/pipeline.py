@@ -52,7 +52,6 @@ class Pipeline:
         self.vocabulary = load_vocabulary(checkpoint, tokenizer)
         self.server = server
         self._settings, self._engines, self._metrics = settings, engines, metrics
-        self._model = checkpoint.name
         self._relay_limits = RelayLimits(settings.max_moves, server.listen.max_unread_megabytes * 2**20)
         self._preprocessor = Preprocessor(checkpoint, tokenizer, self.vocabulary, settings)
         # Two pools, so that an ordinary prompt never queues behind a video or a book.
@@ -75,11 +74,6 @@ class Pipeline:
         """Raises UNAVAILABLE while there is no engine."""
         return self._engines.require_engine()
 
-    def check_model(self, name: str) -> None:
-        """Raises NOT_FOUND, unless the name is empty or is that of this model, here or in its engines."""
-        if name not in ("", self._model) and name != (served := self.model_info().model):
-            raise FieldError("model", f"got {name[:200]!r}; this server has {served!r}", grpc.StatusCode.NOT_FOUND)
-
     def places_for_batch(self, size: int) -> int:
         """How many requests of a batch run at once. Half of the free places are left to other callers."""
         return max(1, min(size, self._settings.batch_concurrency, self.server.admission.room // 2))
@@ -92,7 +86,6 @@ class Pipeline:
         self, request: GenerateRequest, caller: Caller, *, add_generation_prompt: bool = True
     ) -> list[int]:
         """The ids that `stream` would run. They need no engine, and may pass the context."""
-        self.check_model(request.model)
         with self.server.admission.place(request.ByteSize()):
             if uses_tools(request):
                 await self._choose_tools(request)
@@ -103,7 +96,6 @@ class Pipeline:
             )
 
     async def detokenize(self, request: DetokenizeRequest) -> str:
-        self.check_model(request.model)
         most = self._settings.max_prompt_length
         if len(request.token_ids) > most:
             raise FieldError("token_ids", f"got {len(request.token_ids)} ids; at most {most} are allowed")
@@ -213,7 +205,6 @@ class Pipeline:
         if request.WhichOneof("input") is None:
             raise FieldError("prompt", "is not set; a request needs prompt or inputs")
         self._engines.require_engine()
-        self.check_model(request.model)
         inputs = request.inputs
         if request.HasField("prompt"):
             inputs = await self._preprocess(request.prompt, "prompt", caller)

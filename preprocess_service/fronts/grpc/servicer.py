@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import aclosing
 
-from preprocess_service.pipeline import Pipeline
+from preprocess_service.catalog import Catalog
 from tandem.errors import FieldError, RequestError
 from tandem.security.keys import Caller
 from tandem.serving.server import Context, failures_as_statuses
@@ -16,26 +16,27 @@ from tandem.v1.outputs_pb2 import GenerateResponse
 class GenerationServicer(GenerationServiceServicer):
     """gRPC cancels a handler's task when its caller cancels, disconnects or passes its deadline."""
 
-    def __init__(self, pipeline: Pipeline, max_batch_size: int) -> None:
-        self._pipeline, self._server = pipeline, pipeline.server
+    def __init__(self, catalog: Catalog, max_batch_size: int) -> None:
+        self._catalog, self._server = catalog, catalog.server
         self._max_batch_size = max_batch_size
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> GenerateResponse:
         async with failures_as_statuses(context):
-            return await self._pipeline.generate(request, self._server.caller(context))
+            return await self._catalog.find(request.model).generate(request, self._server.caller(context))
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
-        stream = self._pipeline.stream(request, self._server.caller(context))
-        async with failures_as_statuses(context), aclosing(stream) as responses:
-            async for response in responses:
-                await context.write(response)
+        async with failures_as_statuses(context):
+            stream = self._catalog.find(request.model).stream(request, self._server.caller(context))
+            async with aclosing(stream) as responses:
+                async for response in responses:
+                    await context.write(response)
 
     async def GenerateBatch(self, request: pb.GenerateBatchRequest, context: Context) -> None:
         async with failures_as_statuses(context):
             count = len(request.requests)
             if not 0 < count <= self._max_batch_size:
                 raise FieldError("requests", f"got {count} requests; must be 1 to {self._max_batch_size}")
-            places = self._pipeline.places_for_batch(count)
+            places = self._catalog.places_for_batch(count)
             try:
                 place = self._server.admission.place(request.ByteSize(), places)
             except RequestError as error:
@@ -46,18 +47,18 @@ class GenerationServicer(GenerationServiceServicer):
 
     async def Preprocess(self, request: pb.PreprocessRequest, context: Context) -> pb.PreprocessResponse:
         async with failures_as_statuses(context):
-            self._pipeline.check_model(request.model)
-            inputs = await self._pipeline.preprocess(request.prompt, self._server.caller(context))
+            inputs = await self._catalog.find(request.model).preprocess(request.prompt, self._server.caller(context))
             return pb.PreprocessResponse(inputs=inputs)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
         async with failures_as_statuses(context):
-            return pb.DetokenizeResponse(text=await self._pipeline.detokenize(request))
+            return pb.DetokenizeResponse(text=await self._catalog.find(request.model).detokenize(request))
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
         async with failures_as_statuses(context):
-            self._pipeline.check_model(request.model)
-            return self._pipeline.model_info()
+            info = self._catalog.info(request.model)
+            info.models.extend(self._catalog.names())
+            return info
 
     async def _run_batch(self, batch: pb.GenerateBatchRequest, places: int, context: Context) -> None:
         caller = self._server.caller(context)
@@ -87,7 +88,7 @@ class GenerationServicer(GenerationServiceServicer):
             request.CopyFrom(member)
             request.model = request.model or batch.model
             _fill_unset(request.config, batch.config)
-            response = await self._pipeline.generate(request, caller, admitted=True)
+            response = await self._catalog.find(request.model).generate(request, caller, admitted=True)
             return pb.GenerateBatchResponse(index=index, response=response)
         except Exception as error:
             return pb.GenerateBatchResponse(index=index, failure=RequestError.from_exception(error).to_failure())
