@@ -45,6 +45,11 @@ class Decoding:
     repetition_penalty: Annotated[float | None, Option(help="Above 1 discourages repeating tokens.")] = None
     source_language: Annotated[str | None, Option(help="For mBART, M2M100 and NLLB: the prompt's code.")] = None
     target_language: Annotated[str | None, Option(help="For mBART, M2M100 and NLLB: the answer's code.")] = None
+    reasoning_effort: Annotated[str | None, Option(help="For a chat: none, or such as low or high.")] = None
+    max_reasoning_tokens: Annotated[int | None, Option(help="Close the model's thought after this many.")] = None
+    separate_reasoning: Annotated[
+        bool | None, Option("--separate-reasoning", help="Print the model's thought to standard error.")
+    ] = None
     stop: Annotated[list[str] | None, Option(help="A string that ends the output. May be repeated.")] = None
     option: Annotated[
         list[str] | None,
@@ -66,7 +71,7 @@ class Decoding:
 
 
 # Their values stay text even when they read as JSON, like the regex [1] or the salt 7.
-_TEXT_OPTIONS = ("regex", "grammar", "negative_prompt", "decoder_prompt", "cache_salt", "request_id")
+_TEXT_OPTIONS = ("regex", "grammar", "gbnf", "negative_prompt", "decoder_prompt", "cache_salt", "request_id")
 
 
 def _parse(value: str) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import grpc
 from typer import Argument, Option
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tandem_client import Client, Media, Result
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object.", envvar="TANDEM_JSON")]
+Model = Annotated[str | None, Option(help="Which of the server's models. Default: its first.")]
 System = Annotated[str | None, Option(help="A system message.")]
 
 
@@ -36,11 +37,12 @@ def generate(
     audio: Annotated[Path | None, Option(help="An audio file, for a speech model.")] = None,
     video: Annotated[list[Path] | None, Option(help="A video file. May be repeated.")] = None,
     as_json: Json = False,
+    model: Model = None,
 ) -> None:
     """Stream the answer to one prompt."""
     from tandem_client import Audio, Image, Video
 
-    with _client(connection) as client:
+    with _client(connection, model) as client:
         text = _read_standard_input() if prompt == "-" else prompt
         options = decoding.as_keywords()
         pictures: list[Media] = [*map(Image, image or []), *map(Video, video or [])]
@@ -61,11 +63,11 @@ def generate(
             _print_answer(client, source, options)
 
 
-def chat(connection: Connection, decoding: Decoding, system: System = None) -> None:
+def chat(connection: Connection, decoding: Decoding, system: System = None, model: Model = None) -> None:
     """Hold a conversation, a line a message. Ctrl-C stops an answer, and Ctrl-D leaves."""
     from tandem_client import TandemError
 
-    with _client(connection) as client:
+    with _client(connection, model) as client:
         context = client.info().context_length
         options = decoding.as_keywords()
         # Old turns give way, so that there is always room to answer.
@@ -83,28 +85,28 @@ def chat(connection: Connection, decoding: Decoding, system: System = None) -> N
                     raise
                 print(f"Error: {printable(error.message)}", file=sys.stderr)
                 continue
-            messages += [question, {"role": "assistant", "content": answer.text}]
+            messages += [question, {"role": "assistant", "content": answer.text, "reasoning": answer.reasoning}]
 
 
-def info(connection: Connection, as_json: Json = False) -> None:
+def info(connection: Connection, as_json: Json = False, model: Model = None) -> None:
     """Show a server's model, its defaults and how it computes."""
-    with _client(connection) as client:
-        model = client.info()
+    with _client(connection, model) as client:
+        described = client.info()
     if as_json:
-        _print_json(model)
+        _print_json(described)
         return
-    for name, value in asdict(model).items():
+    for name, value in asdict(described).items():
         if isinstance(value, dict):
             value = [f"{key}={each}" for key, each in value.items()]
         _write(f"{name:<20}{(', '.join(value) or '-') if isinstance(value, list) else value}\n")
 
 
 @contextmanager
-def _client(connection: Connection) -> Iterator["Client"]:
+def _client(connection: Connection, model: str | None = None) -> Iterator["Client"]:
     from tandem_client import Client, TandemError
 
     try:
-        with Client(connection.target, timeout=connection.timeout, **connection.security) as client:
+        with Client(connection.target, timeout=connection.timeout, model=model, **connection.security) as client:
             yield client
     except TandemError as error:
         if error.code == grpc.StatusCode.UNAVAILABLE:
@@ -151,7 +153,13 @@ def _print_answer(client: "Client", prompt: Any, options: dict[str, Any]) -> "Re
     """Streams the first output, and prints any others after it."""
     timed = bool(options.get("return_timestamps"))
     with client.stream(prompt, **options) as stream:
+        is_thinking = False
         for chunk in stream:
+            _write(chunk.reasoning, sys.stderr)
+            is_thinking = is_thinking or bool(chunk.reasoning)
+            if is_thinking and (chunk.text or chunk.finish_reason):
+                _write("\n", sys.stderr)
+                is_thinking = False
             lines = (f"[{s.start_seconds:.2f} - {s.end_seconds:.2f}] {s.text.strip()}\n" for s in chunk.segments)
             _write("".join(lines) if timed else chunk.text)
         result = stream.result()
@@ -161,9 +169,10 @@ def _print_answer(client: "Client", prompt: Any, options: dict[str, Any]) -> "Re
     return result
 
 
-def _write(text: str) -> None:
+def _write(text: str, file: TextIO | None = None) -> None:
     # A model can be led to write escape codes. A pipe gets its exact text.
-    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+    file = file or sys.stdout
+    print(printable(text) if file.isatty() else text, end="", file=file, flush=True)
 
 
 def _print_json(record: Any) -> None:

@@ -158,7 +158,7 @@ class AsyncClient:
 
     async def preprocess(self, prompt: "PromptLike | None" = None, **options: Unpack[PromptOptions]) -> ProcessorInputs:
         """The result can be stored, and given to `generate` in place of the prompt."""
-        request, deadline = requests.build_preprocess(prompt, options), Deadline(options, self._timeout)
+        request, deadline = requests.build_preprocess(prompt, options, self._model), Deadline(options, self._timeout)
         inputs: ProcessorInputs = (await self._send(self._stub.Preprocess, request, deadline)).inputs
         return inputs
 
@@ -166,7 +166,7 @@ class AsyncClient:
         self, token_ids: Ids, *, keep_special_tokens: bool = False, timeout: float | None = None
     ) -> str:
         request = pb.DetokenizeRequest(
-            token_ids=to_ids(token_ids, "token_ids"), keep_special_tokens=keep_special_tokens
+            token_ids=to_ids(token_ids, "token_ids"), keep_special_tokens=keep_special_tokens, model=self._model
         )
         reply = await self._call(self._stub.Detokenize, request, Deadline({"timeout": timeout}, self._timeout))
         return str(reply.text)
@@ -194,7 +194,7 @@ class AsyncClient:
         return GenerationServiceStub(self._channel)
 
     async def _info(self, deadline: Deadline) -> ModelInfo:
-        return read_info(await self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest(), deadline))
+        return read_info(await self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest(model=self._model), deadline))
 
     async def _completed(self, request: pb.GenerateRequest, deadline: Deadline) -> pb.GenerateRequest:
         if requests.lacks_prompt(request):

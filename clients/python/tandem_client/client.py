@@ -71,7 +71,7 @@ class Stream(Iterator[Result]):
 class Client:
     """One connection, which any number of threads may share.
 
-    `timeout` is the default for every call. With `model`, a server that has another model answers NOT_FOUND.
+    `timeout` is the default for every call. `model` chooses among the server's; one that it lacks is NOT_FOUND.
     `api_key` and the `tls` options are those of Security. `credentials` and `metadata` are for what they cannot say.
     """
 
@@ -137,13 +137,13 @@ class Client:
 
     def preprocess(self, prompt: "PromptLike | None" = None, **options: Unpack[PromptOptions]) -> ProcessorInputs:
         """The result can be stored, and given to `generate` in place of the prompt."""
-        request, deadline = requests.build_preprocess(prompt, options), Deadline(options, self._timeout)
+        request, deadline = requests.build_preprocess(prompt, options, self._model), Deadline(options, self._timeout)
         inputs: ProcessorInputs = self._send(self._stub.Preprocess, request, deadline).inputs
         return inputs
 
     def detokenize(self, token_ids: Ids, *, keep_special_tokens: bool = False, timeout: float | None = None) -> str:
         request = pb.DetokenizeRequest(
-            token_ids=to_ids(token_ids, "token_ids"), keep_special_tokens=keep_special_tokens
+            token_ids=to_ids(token_ids, "token_ids"), keep_special_tokens=keep_special_tokens, model=self._model
         )
         return str(self._start(self._stub.Detokenize, request, Deadline({"timeout": timeout}, self._timeout)).text)
 
@@ -160,7 +160,7 @@ class Client:
         self.close()
 
     def _info(self, deadline: Deadline) -> ModelInfo:
-        return read_info(self._start(self._stub.GetModelInfo, pb.GetModelInfoRequest(), deadline))
+        return read_info(self._start(self._stub.GetModelInfo, pb.GetModelInfoRequest(model=self._model), deadline))
 
     def _request(self, prompt: Any, options: Options, deadline: Deadline) -> pb.GenerateRequest:
         request = requests.build_request(prompt, options, self._model)

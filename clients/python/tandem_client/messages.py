@@ -8,20 +8,23 @@ from tandem.v1 import inputs_pb2 as pb
 from tandem.values import to_json, to_list, to_str, wrong_type
 from tandem_client.media import Audio, Image, Media, Video
 
-_KEYS = ("role", "content", "tool_calls", "tool_call_id", "name")
+_KEYS = ("role", "content", "tool_calls", "tool_call_id", "name", "reasoning", "reasoning_content")
 _KINDS: dict[str, type[Media]] = {"image": Image, "audio": Audio, "video": Video}
 
 
 def to_message(message: Any, name: str) -> pb.ChatMessage:
     if not isinstance(message, Mapping):
         raise wrong_type(name, message, 'a dictionary such as {"role": "user", "content": "Hello"}')
-    for key, value in message.items():
-        if key not in _KEYS and value:
-            raise ValueError(f"{name} has the key {key!r}; a message takes {', '.join(_KEYS)}")
+    others = {key: value for key, value in message.items() if key not in _KEYS and value is not None}
+    if any(others.values()) and message.keys().isdisjoint(("content", "tool_calls")):
+        # Likelier a misspelling than a field for the template.
+        raise ValueError(f"{name} has the key {next(iter(others))!r}, but neither content nor tool_calls")
     result = pb.ChatMessage(
         role=to_str(message.get("role"), f"{name}.role"),
         tool_call_id=to_str(message.get("tool_call_id") or "", f"{name}.tool_call_id"),
         name=to_str(message.get("name") or "", f"{name}.name"),
+        reasoning=to_str(message.get("reasoning") or message.get("reasoning_content") or "", f"{name}.reasoning"),
+        template_fields=to_json(others, f"The other keys of {name}") if others else "",
     )
     content = message.get("content")
     if isinstance(content, str):
@@ -64,8 +67,9 @@ def _tool_call(call: Any, name: str) -> pb.ToolCall:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
         raise wrong_type(name, call, "a dictionary with a function's name and arguments")
+    arguments = function.get("arguments") or {}
     return pb.ToolCall(
         id=to_str(call.get("id") or "", f"{name}.id"),
         name=to_str(function.get("name"), f"{name}.name"),
-        arguments=to_json(function.get("arguments") or {}, f"{name}.arguments"),
+        arguments=(to_str if isinstance(arguments, str) else to_json)(arguments, f"{name}.arguments"),
     )

@@ -27,6 +27,8 @@ class PromptOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any] | str] | None
     continue_final_message: bool | None
     template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: str | None
+    enable_thinking: bool | None
 
     # Media: one item, or a list.
     images: Any

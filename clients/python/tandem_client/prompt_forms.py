@@ -25,7 +25,7 @@ _ALIASES = {
     "chat_template_kwargs": "template_kwargs",
 }
 _COLUMNS = ("attention_mask", "position_ids", "token_type_ids")
-_CHAT_KEYS = ("tools", "continue_final_message", "template_kwargs")
+_CHAT_KEYS = ("tools", "continue_final_message", "template_kwargs", "reasoning_effort", "enable_thinking")
 _SETTINGS = ("mm_processor_kwargs", "cache_salt", "add_special_tokens", "truncate_to", "truncation")
 _MEDIA_KEYWORDS: dict[str, type[Media]] = {"images": Image, "audio": Audio, "videos": Video, "media": Media}
 _MODALITIES: dict[str, type[Media]] = {"image": Image, "audio": Audio, "video": Video}

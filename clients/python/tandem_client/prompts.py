@@ -110,6 +110,8 @@ class Chat(Prompt):
         tools: Sequence[Mapping[str, Any] | str] | None = None,
         continue_final_message: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str = "",
+        enable_thinking: bool | None = None,
     ) -> None:
         listed = to_list(messages, "messages", "a list of dictionaries")
         if not listed:
@@ -119,6 +121,8 @@ class Chat(Prompt):
             tools=[to_json(tool, "each of tools") for tool in to_list(tools or [], "tools", "a list")],
             continue_final_message=to_bool(continue_final_message, "continue_final_message"),
             template_kwargs=to_json(template_kwargs, "template_kwargs") if template_kwargs else "",
+            reasoning_effort=to_str(reasoning_effort, "reasoning_effort"),
+            enable_thinking=None if enable_thinking is None else to_bool(enable_thinking, "enable_thinking"),
         )
         self.message = pb.Prompt(chat=chat)
 

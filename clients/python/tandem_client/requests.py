@@ -79,8 +79,9 @@ def build_batch(prompts: Any, options: Mapping[str, Any], model: str | None) -> 
     ]
 
 
-def build_preprocess(prompt: Any, options: Mapping[str, Any]) -> pb.PreprocessRequest:
-    return pb.PreprocessRequest(prompt=read_prompt(prompt, {k: v for k, v in options.items() if k != "timeout"}))
+def build_preprocess(prompt: Any, options: Mapping[str, Any], model: str | None) -> pb.PreprocessRequest:
+    keywords = {name: value for name, value in options.items() if name != "timeout"}
+    return pb.PreprocessRequest(prompt=read_prompt(prompt, keywords), model=model)
 
 
 def prompts_of(request: pb.GenerateRequest | pb.PreprocessRequest) -> list[Prompt]:

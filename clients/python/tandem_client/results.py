@@ -55,6 +55,15 @@ class ToolCall:
 
 
 @dataclass(slots=True)
+class ToolCallFragment:
+    # Which of the output's calls this belongs to. Only a call's first fragment has its id and its name.
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(slots=True)
 class Output:
     index: int
     text: str = ""
@@ -66,6 +75,9 @@ class Output:
     segments: list[Segment] = field(default_factory=list)
     language: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    # These two stay empty unless separate_reasoning and tool_call_fragments ask for them.
+    reasoning: str = ""
+    tool_call_fragments: list[ToolCallFragment] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -76,6 +88,7 @@ class Usage:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     truncated_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -128,6 +141,14 @@ class Result:
     def tool_calls(self) -> list[ToolCall]:
         return self.first.tool_calls
 
+    @property
+    def reasoning(self) -> str:
+        return self.first.reasoning
+
+    @property
+    def tool_call_fragments(self) -> list[ToolCallFragment]:
+        return self.first.tool_call_fragments
+
 
 @dataclass(slots=True)
 class ModelInfo:
@@ -145,12 +166,14 @@ class ModelInfo:
     fingerprint: str
     deterministic: bool
     weights_digest: str = ""
+    # Every name that the server can answer for.
+    models: list[str] = field(default_factory=list)
 
 
 _FINISH_REASONS = {pb.FinishReason.Value(f"FINISH_REASON_{reason.name}"): reason for reason in FinishReason}
 _MODES = {pb.DecodingMode.Value(f"DECODING_MODE_{mode.name}"): mode for mode in DecodingMode}
 _MODALITIES = {code: name.removeprefix("MODALITY_").lower() for name, code in inputs_pb2.Modality.items()}
-_Record = TypeVar("_Record", Segment, ToolCall, Usage, Timings)
+_Record = TypeVar("_Record", Segment, ToolCall, ToolCallFragment, Usage, Timings)
 
 
 def read_result(response: pb.GenerateResponse) -> Result:
@@ -170,6 +193,7 @@ def read_info(info: GetModelInfoResponse) -> ModelInfo:
         "defaults": config_as_keywords(info.defaults),
         "runtime": dict(sorted(info.runtime.items())),
         "plugins": list(info.plugins),
+        "models": list(info.models),
     }
     return ModelInfo(**values)
 
@@ -185,6 +209,8 @@ def _output(output: pb.Output) -> Output:
         segments=[_record(Segment, segment) for segment in output.segments],
         language=output.language or None,
         tool_calls=[_record(ToolCall, call) for call in output.tool_calls],
+        reasoning=output.reasoning,
+        tool_call_fragments=[_record(ToolCallFragment, each) for each in output.tool_call_fragments],
     )
 
 
