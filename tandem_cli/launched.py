@@ -56,7 +56,7 @@ def as_arguments(flags: dict[str, Any], command: Any) -> list[str]:
     return arguments
 
 
-def _run(parent: int, model: str, flags: dict[str, Any]) -> None:
+def _run(parent: int, flags: dict[str, Any], models: list[str]) -> None:
     threading.Thread(target=_stop_when_orphaned, args=(parent,), daemon=True).start()
     quieten_libraries()
     from typer.main import get_group
@@ -69,8 +69,8 @@ def _run(parent: int, model: str, flags: dict[str, Any]) -> None:
         arguments = as_arguments({"port": 0, "drain_seconds": 0} | flags, serve)
     except ValueError as error:
         fail(str(error))
-    serve.main([*arguments, "--", model], prog_name="tandem serve")
+    serve.main([*arguments, "--", *models], prog_name="tandem serve")
 
 
 if __name__ == "__main__":
-    _run(int(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3]))
+    _run(int(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3:])

@@ -34,15 +34,18 @@ class LaunchError(RuntimeError):
 
 
 class _Server:
-    def __init__(self, model: str, flags: Mapping[str, Any], key: str, *, quiet: bool) -> None:
+    def __init__(self, models: list[str], flags: Mapping[str, Any], key: str, *, quiet: bool) -> None:
         self.log = ""
         self._address: str | None = None
         self._quiet, self._owner = quiet, os.getpid()
         self._settled = threading.Event()
         variables = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-        self._show(f"Starting {model}\n")
+        # gRPC sends even loopback calls through http_proxy, and the two services must reach each other.
+        bypassed = variables.get("no_grpc_proxy", variables.get("no_proxy", ""))
+        variables["no_grpc_proxy"] = f"127.0.0.1,{bypassed}".rstrip(",")
+        self._show(f"Starting {', '.join(models)}\n")
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tandem_cli.launched", str(self._owner), model, _as_json(flags)],
+            [sys.executable, "-P", "-m", "tandem_cli.launched", str(self._owner), _as_json(flags), *models],
             # Nothing is written to it: the server stops when it closes.
             stdin=subprocess.PIPE,
             # A notebook's streams have no file descriptor to hand on.
@@ -133,7 +136,7 @@ class LaunchedClient(Client):
 
 def launch(
     model: str | os.PathLike[str],
-    *,
+    *more_models: str | os.PathLike[str],
     quiet: bool = False,
     start_timeout: float | None = None,
     timeout: float | None = None,
@@ -147,7 +150,7 @@ def launch(
     if fixed := flags.keys() & set(_FIXED):
         raise TypeError(f"launch takes no {min(fixed)}: its server is private. For a shared one, run `tandem serve`")
     key = secrets.token_urlsafe(32)
-    server = _Server(os.fspath(model), flags, key, quiet=quiet)
+    server = _Server([os.fspath(each) for each in (model, *more_models)], flags, key, quiet=quiet)
     try:
         return LaunchedClient(server, server.wait_for_address(start_timeout), key, timeout)
     except BaseException:

@@ -57,7 +57,7 @@ def read_records(file: Path, encoding: str | None = None) -> Iterator[Record]:
                 raise ValueError(f"is not text: it holds NUL characters; {_ADVICE}")
             suffix = file.suffix.lower()
             if suffix in (".json", ".jsonl", ".ndjson") or re.match(rf'[{_BLANK}]*(\[\s*)?\{{\s*"', head):
-                is_document = re.match(rf"[{_BLANK}]*(\[|\{{[ \t]*\n)", head)
+                is_document = re.match(rf"[{_BLANK}]*(\[\s*[\]{{\"]|\{{[ \t]*\n)", head)
                 yield from _JsonDocument(text).records() if is_document else _from_json_lines(text)
             else:
                 lines = (line.replace("\ufeff", "").rstrip("\x1a") for line in text)

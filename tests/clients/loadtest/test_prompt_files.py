@@ -1,8 +1,12 @@
 import json
+import os
+import threading
+import tracemalloc
 
 import pytest
 
 from tandem_client.loadtest import read_prompts
+from tandem_client.records import read_records
 
 PROMPTS = ["Café, please; now", 'Say "hi"']
 TURNS = [[{"from": "gpt", "value": "x"}, {"from": "Human ", "value": text}] for text in PROMPTS]
@@ -49,3 +53,29 @@ def test_a_faulty_file_gets_its_cause(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match=cause):
         read_prompts(tmp_path / name)
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_an_array_is_read_a_block_at_a_time(tmp_path, indent):
+    """Records of every length put the ends of blocks inside strings, escapes, numbers and words."""
+    values = [{"prompt": "é\\" * (n % 97) + "x", "n": -1.5e-7, "ok": False} for n in range(9000)]
+    values[5000]["prompt"] = "long " * 60_000
+    (file := tmp_path / "a.json").write_text(json.dumps(values, indent=indent))
+    tracemalloc.start()
+    try:
+        for number, (record, value) in enumerate(zip(read_records(file), values, strict=True)):
+            assert (record.value, record.item, record.line) == (value, number + 1, 2 + 5 * number if indent else 1)
+        assert tracemalloc.get_traced_memory()[1] < file.stat().st_size * 0.75
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_text, args=[FILES["a.jsonl"]], daemon=True).start()
+    assert read_prompts(pipe) == PROMPTS
+
+
+def test_a_damaged_line_does_not_change_how_the_others_are_read(tmp_path):
+    (file := tmp_path / "a.jsonl").write_bytes(b'[INFO] a log\n"\xc3\xa9"\n"\xc3\n')
+    assert [record.problem is None and record.value for record in read_records(file)] == [False, "é", False]
