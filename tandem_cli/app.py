@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from tandem_cli import calls, services
+from tandem_cli.batch.command import batch
 from tandem_cli.flags import with_flags
 from tandem_cli.health import NOT_FOR_HEALTH, health
 from tandem_cli.help import GroupedCommand
@@ -29,6 +30,6 @@ def tandem(
 
 add_command = app.command(cls=GroupedCommand)
 add_command(with_flags(services.serve, without=services.NOT_FOR_SERVE))
-for command in (services.engine, services.preprocess, calls.generate, calls.chat, calls.info, loadtest):
+for command in (services.engine, services.preprocess, calls.generate, calls.chat, calls.info, batch, loadtest):
     add_command(with_flags(command))
 add_command(with_flags(health, without=NOT_FOR_HEALTH))

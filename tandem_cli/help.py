@@ -7,8 +7,8 @@ from typer.core import TyperCommand
 
 # Headings in the order shown, each with a pattern of its flags' names. A flag goes under the first that matches it.
 _SERVICE = {
-    "Listening": "host|port|http_port|drain_seconds",
-    "Model": "revision|tokenizer|assistant_model|chat_template|plugin|trust_remote_code",
+    "Listening": "host|port|http_port|drain_seconds|preprocessors",
+    "Model": "served_name|adapter.*|revision|tokenizer|assistant_model|chat_template|plugin|trust_remote_code",
     "Computing": "device|precision|threads|tensor_parallel|eager|step_tokens",
     "Caches": ".*cache.*|offload_tokens|kv_bits",
     "Reaching engines": "engine.*|resolve_seconds|max_moves",
@@ -18,7 +18,8 @@ _SERVICE = {
 }
 _CONNECTION = {"Connection": "target|timeout|api_key.*|tls.*"}
 _CALL = {
-    "Prompt": "chat|system|image|audio|video",
+    "Prompt": "model|chat|system|image|audio|video",
+    "Reasoning": ".*reasoning.*",
     "Decoding": "max_new_tokens|do_sample|temperature|top_.|seed|num_.*|repetition_penalty|.*_language|stop|option",
 }
 _LOAD_TEST = {
@@ -26,7 +27,15 @@ _LOAD_TEST = {
     "Objectives": "slo_.*",
     "Requests": "model|chat|prompts|encoding|prompt_tokens|mix|max_new_tokens|ignore_eos",
 }
-_HEADINGS = dict.fromkeys(("serve", "engine", "preprocess"), _SERVICE) | {"loadtest": _LOAD_TEST | _CONNECTION}
+_BATCH = {
+    "Lines": "model|chat|system|keep|encoding",
+    "Reasoning": _CALL["Reasoning"],
+    "Decoding": _CALL["Decoding"],
+    "Running": "launch.*|concurrency|wait_seconds|retry_failed",
+}
+_HEADINGS = dict.fromkeys(("serve", "engine", "preprocess"), _SERVICE)
+_HEADINGS |= {"info": {"Model": "model"} | _CONNECTION}
+_HEADINGS |= {"loadtest": _LOAD_TEST | _CONNECTION, "batch": _BATCH | _CONNECTION}
 _OTHERS = "Other options"
 
 

@@ -22,7 +22,7 @@ def test_version():
 @pytest.mark.parametrize(
     ("command", "others"),
     [
-        *((command, []) for command in ("serve", "engine", "preprocess", "chat")),
+        *((command, []) for command in ("serve", "engine", "preprocess", "chat", "batch")),
         *((command, ["--json"]) for command in ("generate", "info")),
         ("loadtest", ["--json", "--report"]),
         ("health", ["--liveness"]),

@@ -1,0 +1,1 @@
+"""`tandem batch`: command -> ledger (what is missing) -> runner -> lines (a request, and its result)."""
