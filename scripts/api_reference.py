@@ -14,7 +14,7 @@ INTRODUCTION = """\
 The package is `tandem.v1`. Callers use [GenerationService](#generationservice).
 [Other languages](languages.md) shows how to call it, and how to call an engine directly.
 """
-FILE_ORDER = ["generation", "inputs", "config", "outputs", "engine"]
+FILE_ORDER = ["generation", "inputs", "config", "outputs", "embeddings", "engine"]
 Place = tuple[int, ...]
 
 

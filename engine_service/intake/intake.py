@@ -84,6 +84,9 @@ class Intake:
         return self._prompts.read(inputs, field, options)
 
     def _output_options(self, message: EngineRequest, prompt: Prompt) -> OutputOptions:
+        for name in ("output_hidden_states", "output_attentions"):
+            if message.output.HasField(name):
+                raise FieldError(f"output.{name}", "is not served")
         # The other fields are the preprocessor's.
         given = {field.name: value for field, value in message.output.ListFields()}
         options = OutputOptions(**{name: value for name, value in given.items() if hasattr(OutputOptions, name)})

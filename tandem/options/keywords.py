@@ -135,6 +135,14 @@ def _translates(task: Any, name: str) -> bool:
     return bool(task == "translate")
 
 
+def _layers(value: Any, name: str) -> dict[str, list[int]] | None:
+    if isinstance(value, bool):
+        return {"indexes": []} if value else None
+    chosen = [value] if is_int(value) else to_list(value, name, "True, a layer's index or a list of them")
+    # In the schema an empty list means every layer.
+    return {"indexes": [to_int(each, f"each of {name}") for each in chosen]} if chosen else None
+
+
 # By the type of a field in the schema.
 FORMS = {
     "bool": Form("bool", to_bool),
@@ -148,6 +156,7 @@ FORMS = {
     "DecayPenalty": Form("tuple[int, float]", _decay, holds_numbers=True),
     "Strings": Form("str | Sequence[str]", _one_or_more_strings),
     "EarlyStopping": Form('bool | Literal["never"]', _early_stopping),
+    "Layers": Form("bool | int | Sequence[int]", _layers),
     "Plugin": Form("PluginLike", _plugin),
     "repeated Plugin": Form("PluginLike | Sequence[PluginLike]", _plugins),
 }

@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class EngineRequest(_message.Message):
-    __slots__ = ("inputs", "config", "negative_inputs", "output", "request_id", "random_key", "traceparent", "layout")
+    __slots__ = ("inputs", "config", "negative_inputs", "output", "request_id", "random_key", "traceparent", "layout", "pooling")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     NEGATIVE_INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,7 @@ class EngineRequest(_message.Message):
     RANDOM_KEY_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
     inputs: _inputs_pb2.ProcessorInputs
     config: _config_pb2.GenerationConfig
     negative_inputs: _inputs_pb2.ProcessorInputs
@@ -27,7 +28,16 @@ class EngineRequest(_message.Message):
     random_key: int
     traceparent: str
     layout: AnswerLayout
-    def __init__(self, inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., negative_inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., output: _Optional[_Union[_outputs_pb2.OutputOptions, _Mapping]] = ..., request_id: _Optional[str] = ..., random_key: _Optional[int] = ..., traceparent: _Optional[str] = ..., layout: _Optional[_Union[AnswerLayout, _Mapping]] = ...) -> None: ...
+    pooling: PoolingRequest
+    def __init__(self, inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., negative_inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., output: _Optional[_Union[_outputs_pb2.OutputOptions, _Mapping]] = ..., request_id: _Optional[str] = ..., random_key: _Optional[int] = ..., traceparent: _Optional[str] = ..., layout: _Optional[_Union[AnswerLayout, _Mapping]] = ..., pooling: _Optional[_Union[PoolingRequest, _Mapping]] = ...) -> None: ...
+
+class PoolingRequest(_message.Message):
+    __slots__ = ("inputs", "unpooled_tokens")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    UNPOOLED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[_inputs_pb2.ProcessorInputs]
+    unpooled_tokens: int
+    def __init__(self, inputs: _Optional[_Iterable[_Union[_inputs_pb2.ProcessorInputs, _Mapping]]] = ..., unpooled_tokens: _Optional[int] = ...) -> None: ...
 
 class AnswerLayout(_message.Message):
     __slots__ = ("thought", "header", "triggers", "calls", "shown_token_ids")

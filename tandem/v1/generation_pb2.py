@@ -24,11 +24,12 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import any_pb2 as google_dot_protobuf_dot_any__pb2
 from tandem.v1 import config_pb2 as tandem_dot_v1_dot_config__pb2
+from tandem.v1 import embeddings_pb2 as tandem_dot_v1_dot_embeddings__pb2
 from tandem.v1 import inputs_pb2 as tandem_dot_v1_dot_inputs__pb2
 from tandem.v1 import outputs_pb2 as tandem_dot_v1_dot_outputs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atandem/v1/generation.proto\x12\ttandem.v1\x1a\x19google/protobuf/any.proto\x1a\x16tandem/v1/config.proto\x1a\x16tandem/v1/inputs.proto\x1a\x17tandem/v1/outputs.proto\"\x84\x03\n\x0fGenerateRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x11.tandem.v1.PromptH\x00\x12,\n\x06inputs\x18\x02 \x01(\x0b\x32\x1a.tandem.v1.ProcessorInputsH\x00\x12+\n\x06\x63onfig\x18\x03 \x01(\x0b\x32\x1b.tandem.v1.GenerationConfig\x12,\n\x0fnegative_prompt\x18\x04 \x01(\x0b\x32\x11.tandem.v1.PromptH\x01\x12\x35\n\x0fnegative_inputs\x18\x05 \x01(\x0b\x32\x1a.tandem.v1.ProcessorInputsH\x01\x12(\n\x06output\x18\x06 \x01(\x0b\x32\x18.tandem.v1.OutputOptions\x12\x12\n\nrequest_id\x18\x07 \x01(\t\x12\r\n\x05model\x18\x08 \x01(\t\x12*\n\x0btool_choice\x18\t \x01(\x0b\x32\x15.tandem.v1.ToolChoiceB\x07\n\x05inputB\n\n\x08negative\"R\n\nToolChoice\x12!\n\x04mode\x18\x01 \x01(\x0e\x32\x13.tandem.v1.ToolMode\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0bsingle_call\x18\x03 \x01(\x08\"\x80\x01\n\x14GenerateBatchRequest\x12,\n\x08requests\x18\x01 \x03(\x0b\x32\x1a.tandem.v1.GenerateRequest\x12+\n\x06\x63onfig\x18\x02 \x01(\x0b\x32\x1b.tandem.v1.GenerationConfig\x12\r\n\x05model\x18\x03 \x01(\t\"\x88\x01\n\x15GenerateBatchResponse\x12\r\n\x05index\x18\x01 \x01(\x05\x12/\n\x08response\x18\x02 \x01(\x0b\x32\x1b.tandem.v1.GenerateResponseH\x00\x12%\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x12.tandem.v1.FailureH\x00\x42\x08\n\x06result\"O\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12%\n\x07\x64\x65tails\x18\x03 \x03(\x0b\x32\x14.google.protobuf.Any\"E\n\x11PreprocessRequest\x12!\n\x06prompt\x18\x01 \x01(\x0b\x32\x11.tandem.v1.Prompt\x12\r\n\x05model\x18\x02 \x01(\t\"@\n\x12PreprocessResponse\x12*\n\x06inputs\x18\x01 \x01(\x0b\x32\x1a.tandem.v1.ProcessorInputs\"R\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x1b\n\x13keep_special_tokens\x18\x02 \x01(\x08\x12\r\n\x05model\x18\x03 \x01(\t\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"$\n\x13GetModelInfoRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\x91\x04\n\x14GetModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1a\n\x12is_encoder_decoder\x18\x02 \x01(\x08\x12\x16\n\x0e\x63ontext_length\x18\x03 \x01(\x05\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x13\n\x0bhidden_size\x18\x05 \x01(\x05\x12\'\n\nmodalities\x18\x06 \x03(\x0e\x32\x13.tandem.v1.Modality\x12-\n\x08\x64\x65\x66\x61ults\x18\x07 \x01(\x0b\x32\x1b.tandem.v1.GenerationConfig\x12=\n\x07runtime\x18\x08 \x03(\x0b\x32,.tandem.v1.GetModelInfoResponse.RuntimeEntry\x12\x0f\n\x07plugins\x18\t \x03(\t\x12\x10\n\x08revision\x18\n \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x0b \x01(\t\x12\x15\n\rdeterministic\x18\x0c \x01(\x08\x12\x19\n\x0c\x62os_token_id\x18\r \x01(\x05H\x00\x88\x01\x01\x12#\n\x04load\x18\x0e \x01(\x0b\x32\x15.tandem.v1.EngineLoad\x12\x16\n\x0eweights_digest\x18\x0f \x01(\t\x12\x0e\n\x06models\x18\x10 \x03(\t\x1a.\n\x0cRuntimeEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0f\n\r_bos_token_id\"\xd3\x01\n\nEngineLoad\x12\x18\n\x10running_requests\x18\x01 \x01(\x05\x12\x18\n\x10waiting_requests\x18\x02 \x01(\x05\x12\x14\n\x0c\x63\x61\x63he_blocks\x18\x03 \x01(\x03\x12\x13\n\x0bheld_blocks\x18\x04 \x01(\x03\x12\x14\n\x0c\x62lock_tokens\x18\x05 \x01(\x05\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x06 \x01(\x03\x12\r\n\x05steps\x18\x07 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x08 \x01(\x03\x12\x17\n\x0frestored_blocks\x18\t \x01(\x03*e\n\x08ToolMode\x12\x19\n\x15TOOL_MODE_UNSPECIFIED\x10\x00\x12\x12\n\x0eTOOL_MODE_AUTO\x10\x01\x12\x12\n\x0eTOOL_MODE_NONE\x10\x02\x12\x16\n\x12TOOL_MODE_REQUIRED\x10\x03\x32\xe2\x03\n\x11GenerationService\x12\x43\n\x08Generate\x12\x1a.tandem.v1.GenerateRequest\x1a\x1b.tandem.v1.GenerateResponse\x12K\n\x0eGenerateStream\x12\x1a.tandem.v1.GenerateRequest\x1a\x1b.tandem.v1.GenerateResponse0\x01\x12T\n\rGenerateBatch\x12\x1f.tandem.v1.GenerateBatchRequest\x1a .tandem.v1.GenerateBatchResponse0\x01\x12I\n\nPreprocess\x12\x1c.tandem.v1.PreprocessRequest\x1a\x1d.tandem.v1.PreprocessResponse\x12I\n\nDetokenize\x12\x1c.tandem.v1.DetokenizeRequest\x1a\x1d.tandem.v1.DetokenizeResponse\x12O\n\x0cGetModelInfo\x12\x1e.tandem.v1.GetModelInfoRequest\x1a\x1f.tandem.v1.GetModelInfoResponseBJ\n\ttandem.v1B\x0fGenerationProtoP\x01Z\x1etandem.example/client/tandemv1\xaa\x02\tTandem.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atandem/v1/generation.proto\x12\ttandem.v1\x1a\x19google/protobuf/any.proto\x1a\x16tandem/v1/config.proto\x1a\x1atandem/v1/embeddings.proto\x1a\x16tandem/v1/inputs.proto\x1a\x17tandem/v1/outputs.proto\"\x84\x03\n\x0fGenerateRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x11.tandem.v1.PromptH\x00\x12,\n\x06inputs\x18\x02 \x01(\x0b\x32\x1a.tandem.v1.ProcessorInputsH\x00\x12+\n\x06\x63onfig\x18\x03 \x01(\x0b\x32\x1b.tandem.v1.GenerationConfig\x12,\n\x0fnegative_prompt\x18\x04 \x01(\x0b\x32\x11.tandem.v1.PromptH\x01\x12\x35\n\x0fnegative_inputs\x18\x05 \x01(\x0b\x32\x1a.tandem.v1.ProcessorInputsH\x01\x12(\n\x06output\x18\x06 \x01(\x0b\x32\x18.tandem.v1.OutputOptions\x12\x12\n\nrequest_id\x18\x07 \x01(\t\x12\r\n\x05model\x18\x08 \x01(\t\x12*\n\x0btool_choice\x18\t \x01(\x0b\x32\x15.tandem.v1.ToolChoiceB\x07\n\x05inputB\n\n\x08negative\"R\n\nToolChoice\x12!\n\x04mode\x18\x01 \x01(\x0e\x32\x13.tandem.v1.ToolMode\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0bsingle_call\x18\x03 \x01(\x08\"\x80\x01\n\x14GenerateBatchRequest\x12,\n\x08requests\x18\x01 \x03(\x0b\x32\x1a.tandem.v1.GenerateRequest\x12+\n\x06\x63onfig\x18\x02 \x01(\x0b\x32\x1b.tandem.v1.GenerationConfig\x12\r\n\x05model\x18\x03 \x01(\t\"\x88\x01\n\x15GenerateBatchResponse\x12\r\n\x05index\x18\x01 \x01(\x05\x12/\n\x08response\x18\x02 \x01(\x0b\x32\x1b.tandem.v1.GenerateResponseH\x00\x12%\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x12.tandem.v1.FailureH\x00\x42\x08\n\x06result\"O\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12%\n\x07\x64\x65tails\x18\x03 \x03(\x0b\x32\x14.google.protobuf.Any\"E\n\x11PreprocessRequest\x12!\n\x06prompt\x18\x01 \x01(\x0b\x32\x11.tandem.v1.Prompt\x12\r\n\x05model\x18\x02 \x01(\t\"@\n\x12PreprocessResponse\x12*\n\x06inputs\x18\x01 \x01(\x0b\x32\x1a.tandem.v1.ProcessorInputs\"R\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x1b\n\x13keep_special_tokens\x18\x02 \x01(\x08\x12\r\n\x05model\x18\x03 \x01(\t\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"$\n\x13GetModelInfoRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\xcd\x04\n\x14GetModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1a\n\x12is_encoder_decoder\x18\x02 \x01(\x08\x12\x16\n\x0e\x63ontext_length\x18\x03 \x01(\x05\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x13\n\x0bhidden_size\x18\x05 \x01(\x05\x12\'\n\nmodalities\x18\x06 \x03(\x0e\x32\x13.tandem.v1.Modality\x12-\n\x08\x64\x65\x66\x61ults\x18\x07 \x01(\x0b\x32\x1b.tandem.v1.GenerationConfig\x12=\n\x07runtime\x18\x08 \x03(\x0b\x32,.tandem.v1.GetModelInfoResponse.RuntimeEntry\x12\x0f\n\x07plugins\x18\t \x03(\t\x12\x10\n\x08revision\x18\n \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x0b \x01(\t\x12\x15\n\rdeterministic\x18\x0c \x01(\x08\x12\x19\n\x0c\x62os_token_id\x18\r \x01(\x05H\x00\x88\x01\x01\x12#\n\x04load\x18\x0e \x01(\x0b\x32\x15.tandem.v1.EngineLoad\x12\x16\n\x0eweights_digest\x18\x0f \x01(\t\x12\x0e\n\x06models\x18\x10 \x03(\t\x12\"\n\x04task\x18\x1e \x01(\x0e\x32\x14.tandem.v1.ModelTask\x12\x16\n\x0e\x65mbedding_size\x18\x1f \x01(\x05\x1a.\n\x0cRuntimeEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0f\n\r_bos_token_id\"\xd3\x01\n\nEngineLoad\x12\x18\n\x10running_requests\x18\x01 \x01(\x05\x12\x18\n\x10waiting_requests\x18\x02 \x01(\x05\x12\x14\n\x0c\x63\x61\x63he_blocks\x18\x03 \x01(\x03\x12\x13\n\x0bheld_blocks\x18\x04 \x01(\x03\x12\x14\n\x0c\x62lock_tokens\x18\x05 \x01(\x05\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x06 \x01(\x03\x12\r\n\x05steps\x18\x07 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x08 \x01(\x03\x12\x17\n\x0frestored_blocks\x18\t \x01(\x03*e\n\x08ToolMode\x12\x19\n\x15TOOL_MODE_UNSPECIFIED\x10\x00\x12\x12\n\x0eTOOL_MODE_AUTO\x10\x01\x12\x12\n\x0eTOOL_MODE_NONE\x10\x02\x12\x16\n\x12TOOL_MODE_REQUIRED\x10\x03\x32\xdd\x04\n\x11GenerationService\x12\x43\n\x08Generate\x12\x1a.tandem.v1.GenerateRequest\x1a\x1b.tandem.v1.GenerateResponse\x12K\n\x0eGenerateStream\x12\x1a.tandem.v1.GenerateRequest\x1a\x1b.tandem.v1.GenerateResponse0\x01\x12T\n\rGenerateBatch\x12\x1f.tandem.v1.GenerateBatchRequest\x1a .tandem.v1.GenerateBatchResponse0\x01\x12I\n\nPreprocess\x12\x1c.tandem.v1.PreprocessRequest\x1a\x1d.tandem.v1.PreprocessResponse\x12I\n\nDetokenize\x12\x1c.tandem.v1.DetokenizeRequest\x1a\x1d.tandem.v1.DetokenizeResponse\x12:\n\x05\x45mbed\x12\x17.tandem.v1.EmbedRequest\x1a\x18.tandem.v1.EmbedResponse\x12=\n\x06Rerank\x12\x18.tandem.v1.RerankRequest\x1a\x19.tandem.v1.RerankResponse\x12O\n\x0cGetModelInfo\x12\x1e.tandem.v1.GetModelInfoRequest\x1a\x1f.tandem.v1.GetModelInfoResponseBJ\n\ttandem.v1B\x0fGenerationProtoP\x01Z\x1etandem.example/client/tandemv1\xaa\x02\tTandem.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,34 +39,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\ttandem.v1B\017GenerationProtoP\001Z\036tandem.example/client/tandemv1\252\002\tTandem.V1'
   _globals['_GETMODELINFORESPONSE_RUNTIMEENTRY']._loaded_options = None
   _globals['_GETMODELINFORESPONSE_RUNTIMEENTRY']._serialized_options = b'8\001'
-  _globals['_TOOLMODE']._serialized_start=2008
-  _globals['_TOOLMODE']._serialized_end=2109
-  _globals['_GENERATEREQUEST']._serialized_start=142
-  _globals['_GENERATEREQUEST']._serialized_end=530
-  _globals['_TOOLCHOICE']._serialized_start=532
-  _globals['_TOOLCHOICE']._serialized_end=614
-  _globals['_GENERATEBATCHREQUEST']._serialized_start=617
-  _globals['_GENERATEBATCHREQUEST']._serialized_end=745
-  _globals['_GENERATEBATCHRESPONSE']._serialized_start=748
-  _globals['_GENERATEBATCHRESPONSE']._serialized_end=884
-  _globals['_FAILURE']._serialized_start=886
-  _globals['_FAILURE']._serialized_end=965
-  _globals['_PREPROCESSREQUEST']._serialized_start=967
-  _globals['_PREPROCESSREQUEST']._serialized_end=1036
-  _globals['_PREPROCESSRESPONSE']._serialized_start=1038
-  _globals['_PREPROCESSRESPONSE']._serialized_end=1102
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1104
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1186
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1188
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1222
-  _globals['_GETMODELINFOREQUEST']._serialized_start=1224
-  _globals['_GETMODELINFOREQUEST']._serialized_end=1260
-  _globals['_GETMODELINFORESPONSE']._serialized_start=1263
-  _globals['_GETMODELINFORESPONSE']._serialized_end=1792
-  _globals['_GETMODELINFORESPONSE_RUNTIMEENTRY']._serialized_start=1729
-  _globals['_GETMODELINFORESPONSE_RUNTIMEENTRY']._serialized_end=1775
-  _globals['_ENGINELOAD']._serialized_start=1795
-  _globals['_ENGINELOAD']._serialized_end=2006
-  _globals['_GENERATIONSERVICE']._serialized_start=2112
-  _globals['_GENERATIONSERVICE']._serialized_end=2594
+  _globals['_TOOLMODE']._serialized_start=2096
+  _globals['_TOOLMODE']._serialized_end=2197
+  _globals['_GENERATEREQUEST']._serialized_start=170
+  _globals['_GENERATEREQUEST']._serialized_end=558
+  _globals['_TOOLCHOICE']._serialized_start=560
+  _globals['_TOOLCHOICE']._serialized_end=642
+  _globals['_GENERATEBATCHREQUEST']._serialized_start=645
+  _globals['_GENERATEBATCHREQUEST']._serialized_end=773
+  _globals['_GENERATEBATCHRESPONSE']._serialized_start=776
+  _globals['_GENERATEBATCHRESPONSE']._serialized_end=912
+  _globals['_FAILURE']._serialized_start=914
+  _globals['_FAILURE']._serialized_end=993
+  _globals['_PREPROCESSREQUEST']._serialized_start=995
+  _globals['_PREPROCESSREQUEST']._serialized_end=1064
+  _globals['_PREPROCESSRESPONSE']._serialized_start=1066
+  _globals['_PREPROCESSRESPONSE']._serialized_end=1130
+  _globals['_DETOKENIZEREQUEST']._serialized_start=1132
+  _globals['_DETOKENIZEREQUEST']._serialized_end=1214
+  _globals['_DETOKENIZERESPONSE']._serialized_start=1216
+  _globals['_DETOKENIZERESPONSE']._serialized_end=1250
+  _globals['_GETMODELINFOREQUEST']._serialized_start=1252
+  _globals['_GETMODELINFOREQUEST']._serialized_end=1288
+  _globals['_GETMODELINFORESPONSE']._serialized_start=1291
+  _globals['_GETMODELINFORESPONSE']._serialized_end=1880
+  _globals['_GETMODELINFORESPONSE_RUNTIMEENTRY']._serialized_start=1817
+  _globals['_GETMODELINFORESPONSE_RUNTIMEENTRY']._serialized_end=1863
+  _globals['_ENGINELOAD']._serialized_start=1883
+  _globals['_ENGINELOAD']._serialized_end=2094
+  _globals['_GENERATIONSERVICE']._serialized_start=2200
+  _globals['_GENERATIONSERVICE']._serialized_end=2805
 # @@protoc_insertion_point(module_scope)

@@ -1,5 +1,6 @@
 from google.protobuf import any_pb2 as _any_pb2
 from tandem.v1 import config_pb2 as _config_pb2
+from tandem.v1 import embeddings_pb2 as _embeddings_pb2
 from tandem.v1 import inputs_pb2 as _inputs_pb2
 from tandem.v1 import outputs_pb2 as _outputs_pb2
 from google.protobuf.internal import containers as _containers
@@ -120,7 +121,7 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class GetModelInfoResponse(_message.Message):
-    __slots__ = ("model", "is_encoder_decoder", "context_length", "vocab_size", "hidden_size", "modalities", "defaults", "runtime", "plugins", "revision", "fingerprint", "deterministic", "bos_token_id", "load", "weights_digest", "models")
+    __slots__ = ("model", "is_encoder_decoder", "context_length", "vocab_size", "hidden_size", "modalities", "defaults", "runtime", "plugins", "revision", "fingerprint", "deterministic", "bos_token_id", "load", "weights_digest", "models", "task", "embedding_size")
     class RuntimeEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -144,6 +145,8 @@ class GetModelInfoResponse(_message.Message):
     LOAD_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_SIZE_FIELD_NUMBER: _ClassVar[int]
     model: str
     is_encoder_decoder: bool
     context_length: int
@@ -160,7 +163,9 @@ class GetModelInfoResponse(_message.Message):
     load: EngineLoad
     weights_digest: str
     models: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model: _Optional[str] = ..., is_encoder_decoder: bool = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., modalities: _Optional[_Iterable[_Union[_inputs_pb2.Modality, str]]] = ..., defaults: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., runtime: _Optional[_Mapping[str, str]] = ..., plugins: _Optional[_Iterable[str]] = ..., revision: _Optional[str] = ..., fingerprint: _Optional[str] = ..., deterministic: bool = ..., bos_token_id: _Optional[int] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ..., weights_digest: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ...) -> None: ...
+    task: _embeddings_pb2.ModelTask
+    embedding_size: int
+    def __init__(self, model: _Optional[str] = ..., is_encoder_decoder: bool = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., modalities: _Optional[_Iterable[_Union[_inputs_pb2.Modality, str]]] = ..., defaults: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., runtime: _Optional[_Mapping[str, str]] = ..., plugins: _Optional[_Iterable[str]] = ..., revision: _Optional[str] = ..., fingerprint: _Optional[str] = ..., deterministic: bool = ..., bos_token_id: _Optional[int] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ..., weights_digest: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., task: _Optional[_Union[_embeddings_pb2.ModelTask, str]] = ..., embedding_size: _Optional[int] = ...) -> None: ...
 
 class EngineLoad(_message.Message):
     __slots__ = ("running_requests", "waiting_requests", "cache_blocks", "held_blocks", "block_tokens", "cache_bytes", "steps", "preemptions", "restored_blocks")

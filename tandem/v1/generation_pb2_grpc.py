@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from tandem.v1 import embeddings_pb2 as tandem_dot_v1_dot_embeddings__pb2
 from tandem.v1 import generation_pb2 as tandem_dot_v1_dot_generation__pb2
 from tandem.v1 import outputs_pb2 as tandem_dot_v1_dot_outputs__pb2
 
@@ -61,6 +62,16 @@ class GenerationServiceStub(object):
                 request_serializer=tandem_dot_v1_dot_generation__pb2.DetokenizeRequest.SerializeToString,
                 response_deserializer=tandem_dot_v1_dot_generation__pb2.DetokenizeResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/tandem.v1.GenerationService/Embed',
+                request_serializer=tandem_dot_v1_dot_embeddings__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=tandem_dot_v1_dot_embeddings__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/tandem.v1.GenerationService/Rerank',
+                request_serializer=tandem_dot_v1_dot_embeddings__pb2.RerankRequest.SerializeToString,
+                response_deserializer=tandem_dot_v1_dot_embeddings__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/tandem.v1.GenerationService/GetModelInfo',
                 request_serializer=tandem_dot_v1_dot_generation__pb2.GetModelInfoRequest.SerializeToString,
@@ -104,6 +115,19 @@ class GenerationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """One input that cannot be served fails the call, which names it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModelInfo(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -137,6 +161,16 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.Detokenize,
                     request_deserializer=tandem_dot_v1_dot_generation__pb2.DetokenizeRequest.FromString,
                     response_serializer=tandem_dot_v1_dot_generation__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=tandem_dot_v1_dot_embeddings__pb2.EmbedRequest.FromString,
+                    response_serializer=tandem_dot_v1_dot_embeddings__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=tandem_dot_v1_dot_embeddings__pb2.RerankRequest.FromString,
+                    response_serializer=tandem_dot_v1_dot_embeddings__pb2.RerankResponse.SerializeToString,
             ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
@@ -280,6 +314,60 @@ class GenerationService(object):
             '/tandem.v1.GenerationService/Detokenize',
             tandem_dot_v1_dot_generation__pb2.DetokenizeRequest.SerializeToString,
             tandem_dot_v1_dot_generation__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tandem.v1.GenerationService/Embed',
+            tandem_dot_v1_dot_embeddings__pb2.EmbedRequest.SerializeToString,
+            tandem_dot_v1_dot_embeddings__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tandem.v1.GenerationService/Rerank',
+            tandem_dot_v1_dot_embeddings__pb2.RerankRequest.SerializeToString,
+            tandem_dot_v1_dot_embeddings__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -26,7 +26,7 @@ from tandem.v1 import config_pb2 as tandem_dot_v1_dot_config__pb2
 from tandem.v1 import inputs_pb2 as tandem_dot_v1_dot_inputs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tandem/v1/outputs.proto\x12\ttandem.v1\x1a\x16tandem/v1/config.proto\x1a\x16tandem/v1/inputs.proto\"\xf4\x01\n\rOutputOptions\x12\x15\n\x08logprobs\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x1b\n\x13include_stop_string\x18\x03 \x01(\x08\x12\x1b\n\x13keep_special_tokens\x18\x04 \x01(\x08\x12\x1a\n\x12processed_logprobs\x18\x05 \x01(\x08\x12\x1a\n\x12separate_reasoning\x18\x06 \x01(\x08\x12\x1b\n\x13tool_call_fragments\x18\x07 \x01(\x08\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x97\x02\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\"\n\x07outputs\x18\x02 \x03(\x0b\x32\x11.tandem.v1.Output\x12\x1f\n\x05usage\x18\x03 \x01(\x0b\x32\x10.tandem.v1.Usage\x12#\n\x07timings\x18\x04 \x01(\x0b\x32\x12.tandem.v1.Timings\x12%\n\x04mode\x18\x05 \x01(\x0e\x32\x17.tandem.v1.DecodingMode\x12\x31\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x18.tandem.v1.TokenLogprobs\x12+\n\x06\x63onfig\x18\x07 \x01(\x0b\x32\x1b.tandem.v1.GenerationConfig\"\xf4\x02\n\x06Output\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.tandem.v1.FinishReason\x12\x12\n\x05score\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12*\n\x08logprobs\x18\x06 \x03(\x0b\x32\x18.tandem.v1.TokenLogprobs\x12\x12\n\ntext_bytes\x18\x07 \x01(\x0c\x12$\n\x08segments\x18\x08 \x03(\x0b\x32\x12.tandem.v1.Segment\x12\x10\n\x08language\x18\t \x01(\t\x12\'\n\ntool_calls\x18\n \x03(\x0b\x32\x13.tandem.v1.ToolCall\x12\x11\n\treasoning\x18\x0b \x01(\t\x12\x38\n\x13tool_call_fragments\x18\x0c \x03(\x0b\x32\x1b.tandem.v1.ToolCallFragmentB\x08\n\x06_score\"N\n\x10ToolCallFragment\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"C\n\x07Segment\x12\x15\n\rstart_seconds\x18\x01 \x01(\x01\x12\x13\n\x0b\x65nd_seconds\x18\x02 \x01(\x01\x12\x0c\n\x04text\x18\x03 \x01(\t\"]\n\rTokenLogprobs\x12&\n\x05token\x18\x01 \x01(\x0b\x32\x17.tandem.v1.TokenLogprob\x12$\n\x03top\x18\x02 \x03(\x0b\x32\x17.tandem.v1.TokenLogprob\":\n\x0cTokenLogprob\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\r\n\x05piece\x18\x03 \x01(\x0c\"\xb4\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x18\n\x10generated_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x16\n\x0e\x64rafted_tokens\x18\x04 \x01(\x05\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x05 \x01(\x05\x12\x18\n\x10truncated_tokens\x18\x06 \x01(\x05\x12\x18\n\x10reasoning_tokens\x18\x07 \x01(\x05\"m\n\x07Timings\x12\x1a\n\x12preprocess_seconds\x18\x01 \x01(\x01\x12\x15\n\rqueue_seconds\x18\x02 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x03 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x04 \x01(\x01*\xec\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x15\n\x11\x46INISH_REASON_EOS\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1d\n\x19\x46INISH_REASON_STOP_STRING\x10\x03\x12\x16\n\x12\x46INISH_REASON_TIME\x10\x04\x12\x1b\n\x17\x46INISH_REASON_CRITERION\x10\x05\x12\x1a\n\x16\x46INISH_REASON_CAPACITY\x10\x06\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x07*\xd5\x01\n\x0c\x44\x65\x63odingMode\x12\x1d\n\x19\x44\x45\x43ODING_MODE_UNSPECIFIED\x10\x00\x12\x18\n\x14\x44\x45\x43ODING_MODE_GREEDY\x10\x01\x12\x18\n\x14\x44\x45\x43ODING_MODE_SAMPLE\x10\x02\x12\x1d\n\x19\x44\x45\x43ODING_MODE_BEAM_SEARCH\x10\x03\x12\x1d\n\x19\x44\x45\x43ODING_MODE_BEAM_SAMPLE\x10\x04\x12\x1a\n\x16\x44\x45\x43ODING_MODE_ASSISTED\x10\x05\x12\x18\n\x14\x44\x45\x43ODING_MODE_CUSTOM\x10\x06\x42G\n\ttandem.v1B\x0cOutputsProtoP\x01Z\x1etandem.example/client/tandemv1\xaa\x02\tTandem.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tandem/v1/outputs.proto\x12\ttandem.v1\x1a\x16tandem/v1/config.proto\x1a\x16tandem/v1/inputs.proto\"\xd3\x02\n\rOutputOptions\x12\x15\n\x08logprobs\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x1b\n\x13include_stop_string\x18\x03 \x01(\x08\x12\x1b\n\x13keep_special_tokens\x18\x04 \x01(\x08\x12\x1a\n\x12processed_logprobs\x18\x05 \x01(\x08\x12\x1a\n\x12separate_reasoning\x18\x06 \x01(\x08\x12\x1b\n\x13tool_call_fragments\x18\x07 \x01(\x08\x12/\n\x14output_hidden_states\x18\x1e \x01(\x0b\x32\x11.tandem.v1.Layers\x12,\n\x11output_attentions\x18\x1f \x01(\x0b\x32\x11.tandem.v1.LayersB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x19\n\x06Layers\x12\x0f\n\x07indexes\x18\x01 \x03(\x11\"?\n\x0bLayerTensor\x12\r\n\x05layer\x18\x01 \x01(\x05\x12!\n\x06values\x18\x02 \x01(\x0b\x32\x11.tandem.v1.Tensor\"\xa5\x03\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\"\n\x07outputs\x18\x02 \x03(\x0b\x32\x11.tandem.v1.Output\x12\x1f\n\x05usage\x18\x03 \x01(\x0b\x32\x10.tandem.v1.Usage\x12#\n\x07timings\x18\x04 \x01(\x0b\x32\x12.tandem.v1.Timings\x12%\n\x04mode\x18\x05 \x01(\x0e\x32\x17.tandem.v1.DecodingMode\x12\x31\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x18.tandem.v1.TokenLogprobs\x12+\n\x06\x63onfig\x18\x07 \x01(\x0b\x32\x1b.tandem.v1.GenerationConfig\x12\x35\n\x15\x65ncoder_hidden_states\x18\x1e \x03(\x0b\x32\x16.tandem.v1.LayerTensor\x12\x32\n\x12\x65ncoder_attentions\x18\x1f \x03(\x0b\x32\x16.tandem.v1.LayerTensor\x12!\n\x06pooled\x18  \x01(\x0b\x32\x11.tandem.v1.Tensor\"\x81\x04\n\x06Output\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.tandem.v1.FinishReason\x12\x12\n\x05score\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12*\n\x08logprobs\x18\x06 \x03(\x0b\x32\x18.tandem.v1.TokenLogprobs\x12\x12\n\ntext_bytes\x18\x07 \x01(\x0c\x12$\n\x08segments\x18\x08 \x03(\x0b\x32\x12.tandem.v1.Segment\x12\x10\n\x08language\x18\t \x01(\t\x12\'\n\ntool_calls\x18\n \x03(\x0b\x32\x13.tandem.v1.ToolCall\x12\x11\n\treasoning\x18\x0b \x01(\t\x12\x38\n\x13tool_call_fragments\x18\x0c \x03(\x0b\x32\x1b.tandem.v1.ToolCallFragment\x12-\n\rhidden_states\x18\x1e \x03(\x0b\x32\x16.tandem.v1.LayerTensor\x12*\n\nattentions\x18\x1f \x03(\x0b\x32\x16.tandem.v1.LayerTensor\x12\x30\n\x10\x63ross_attentions\x18  \x03(\x0b\x32\x16.tandem.v1.LayerTensorB\x08\n\x06_score\"N\n\x10ToolCallFragment\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"C\n\x07Segment\x12\x15\n\rstart_seconds\x18\x01 \x01(\x01\x12\x13\n\x0b\x65nd_seconds\x18\x02 \x01(\x01\x12\x0c\n\x04text\x18\x03 \x01(\t\"]\n\rTokenLogprobs\x12&\n\x05token\x18\x01 \x01(\x0b\x32\x17.tandem.v1.TokenLogprob\x12$\n\x03top\x18\x02 \x03(\x0b\x32\x17.tandem.v1.TokenLogprob\":\n\x0cTokenLogprob\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\r\n\x05piece\x18\x03 \x01(\x0c\"\xb4\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x18\n\x10generated_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x16\n\x0e\x64rafted_tokens\x18\x04 \x01(\x05\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x05 \x01(\x05\x12\x18\n\x10truncated_tokens\x18\x06 \x01(\x05\x12\x18\n\x10reasoning_tokens\x18\x07 \x01(\x05\"m\n\x07Timings\x12\x1a\n\x12preprocess_seconds\x18\x01 \x01(\x01\x12\x15\n\rqueue_seconds\x18\x02 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x03 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x04 \x01(\x01*\xec\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x15\n\x11\x46INISH_REASON_EOS\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1d\n\x19\x46INISH_REASON_STOP_STRING\x10\x03\x12\x16\n\x12\x46INISH_REASON_TIME\x10\x04\x12\x1b\n\x17\x46INISH_REASON_CRITERION\x10\x05\x12\x1a\n\x16\x46INISH_REASON_CAPACITY\x10\x06\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x07*\xd5\x01\n\x0c\x44\x65\x63odingMode\x12\x1d\n\x19\x44\x45\x43ODING_MODE_UNSPECIFIED\x10\x00\x12\x18\n\x14\x44\x45\x43ODING_MODE_GREEDY\x10\x01\x12\x18\n\x14\x44\x45\x43ODING_MODE_SAMPLE\x10\x02\x12\x1d\n\x19\x44\x45\x43ODING_MODE_BEAM_SEARCH\x10\x03\x12\x1d\n\x19\x44\x45\x43ODING_MODE_BEAM_SAMPLE\x10\x04\x12\x1a\n\x16\x44\x45\x43ODING_MODE_ASSISTED\x10\x05\x12\x18\n\x14\x44\x45\x43ODING_MODE_CUSTOM\x10\x06\x42G\n\ttandem.v1B\x0cOutputsProtoP\x01Z\x1etandem.example/client/tandemv1\xaa\x02\tTandem.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,26 +34,30 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tandem.v1.outputs_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\ttandem.v1B\014OutputsProtoP\001Z\036tandem.example/client/tandemv1\252\002\tTandem.V1'
-  _globals['_FINISHREASON']._serialized_start=1589
-  _globals['_FINISHREASON']._serialized_end=1825
-  _globals['_DECODINGMODE']._serialized_start=1828
-  _globals['_DECODINGMODE']._serialized_end=2041
+  _globals['_FINISHREASON']._serialized_start=2059
+  _globals['_FINISHREASON']._serialized_end=2295
+  _globals['_DECODINGMODE']._serialized_start=2298
+  _globals['_DECODINGMODE']._serialized_end=2511
   _globals['_OUTPUTOPTIONS']._serialized_start=87
-  _globals['_OUTPUTOPTIONS']._serialized_end=331
-  _globals['_GENERATERESPONSE']._serialized_start=334
-  _globals['_GENERATERESPONSE']._serialized_end=613
-  _globals['_OUTPUT']._serialized_start=616
-  _globals['_OUTPUT']._serialized_end=988
-  _globals['_TOOLCALLFRAGMENT']._serialized_start=990
-  _globals['_TOOLCALLFRAGMENT']._serialized_end=1068
-  _globals['_SEGMENT']._serialized_start=1070
-  _globals['_SEGMENT']._serialized_end=1137
-  _globals['_TOKENLOGPROBS']._serialized_start=1139
-  _globals['_TOKENLOGPROBS']._serialized_end=1232
-  _globals['_TOKENLOGPROB']._serialized_start=1234
-  _globals['_TOKENLOGPROB']._serialized_end=1292
-  _globals['_USAGE']._serialized_start=1295
-  _globals['_USAGE']._serialized_end=1475
-  _globals['_TIMINGS']._serialized_start=1477
-  _globals['_TIMINGS']._serialized_end=1586
+  _globals['_OUTPUTOPTIONS']._serialized_end=426
+  _globals['_LAYERS']._serialized_start=428
+  _globals['_LAYERS']._serialized_end=453
+  _globals['_LAYERTENSOR']._serialized_start=455
+  _globals['_LAYERTENSOR']._serialized_end=518
+  _globals['_GENERATERESPONSE']._serialized_start=521
+  _globals['_GENERATERESPONSE']._serialized_end=942
+  _globals['_OUTPUT']._serialized_start=945
+  _globals['_OUTPUT']._serialized_end=1458
+  _globals['_TOOLCALLFRAGMENT']._serialized_start=1460
+  _globals['_TOOLCALLFRAGMENT']._serialized_end=1538
+  _globals['_SEGMENT']._serialized_start=1540
+  _globals['_SEGMENT']._serialized_end=1607
+  _globals['_TOKENLOGPROBS']._serialized_start=1609
+  _globals['_TOKENLOGPROBS']._serialized_end=1702
+  _globals['_TOKENLOGPROB']._serialized_start=1704
+  _globals['_TOKENLOGPROB']._serialized_end=1762
+  _globals['_USAGE']._serialized_start=1765
+  _globals['_USAGE']._serialized_end=1945
+  _globals['_TIMINGS']._serialized_start=1947
+  _globals['_TIMINGS']._serialized_end=2056
 # @@protoc_insertion_point(module_scope)

@@ -45,7 +45,7 @@ DECODING_MODE_ASSISTED: DecodingMode
 DECODING_MODE_CUSTOM: DecodingMode
 
 class OutputOptions(_message.Message):
-    __slots__ = ("logprobs", "prompt_logprobs", "include_stop_string", "keep_special_tokens", "processed_logprobs", "separate_reasoning", "tool_call_fragments")
+    __slots__ = ("logprobs", "prompt_logprobs", "include_stop_string", "keep_special_tokens", "processed_logprobs", "separate_reasoning", "tool_call_fragments", "output_hidden_states", "output_attentions")
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_STOP_STRING_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,8 @@ class OutputOptions(_message.Message):
     PROCESSED_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     SEPARATE_REASONING_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALL_FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_ATTENTIONS_FIELD_NUMBER: _ClassVar[int]
     logprobs: int
     prompt_logprobs: int
     include_stop_string: bool
@@ -60,10 +62,26 @@ class OutputOptions(_message.Message):
     processed_logprobs: bool
     separate_reasoning: bool
     tool_call_fragments: bool
-    def __init__(self, logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., include_stop_string: bool = ..., keep_special_tokens: bool = ..., processed_logprobs: bool = ..., separate_reasoning: bool = ..., tool_call_fragments: bool = ...) -> None: ...
+    output_hidden_states: Layers
+    output_attentions: Layers
+    def __init__(self, logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., include_stop_string: bool = ..., keep_special_tokens: bool = ..., processed_logprobs: bool = ..., separate_reasoning: bool = ..., tool_call_fragments: bool = ..., output_hidden_states: _Optional[_Union[Layers, _Mapping]] = ..., output_attentions: _Optional[_Union[Layers, _Mapping]] = ...) -> None: ...
+
+class Layers(_message.Message):
+    __slots__ = ("indexes",)
+    INDEXES_FIELD_NUMBER: _ClassVar[int]
+    indexes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, indexes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class LayerTensor(_message.Message):
+    __slots__ = ("layer", "values")
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    layer: int
+    values: _inputs_pb2.Tensor
+    def __init__(self, layer: _Optional[int] = ..., values: _Optional[_Union[_inputs_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("request_id", "outputs", "usage", "timings", "mode", "prompt_logprobs", "config")
+    __slots__ = ("request_id", "outputs", "usage", "timings", "mode", "prompt_logprobs", "config", "encoder_hidden_states", "encoder_attentions", "pooled")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +89,9 @@ class GenerateResponse(_message.Message):
     MODE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_ATTENTIONS_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     usage: Usage
@@ -78,10 +99,13 @@ class GenerateResponse(_message.Message):
     mode: DecodingMode
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[TokenLogprobs]
     config: _config_pb2.GenerationConfig
-    def __init__(self, request_id: _Optional[str] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., mode: _Optional[_Union[DecodingMode, str]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ...) -> None: ...
+    encoder_hidden_states: _containers.RepeatedCompositeFieldContainer[LayerTensor]
+    encoder_attentions: _containers.RepeatedCompositeFieldContainer[LayerTensor]
+    pooled: _inputs_pb2.Tensor
+    def __init__(self, request_id: _Optional[str] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., mode: _Optional[_Union[DecodingMode, str]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., encoder_hidden_states: _Optional[_Iterable[_Union[LayerTensor, _Mapping]]] = ..., encoder_attentions: _Optional[_Iterable[_Union[LayerTensor, _Mapping]]] = ..., pooled: _Optional[_Union[_inputs_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("index", "text", "token_ids", "finish_reason", "score", "logprobs", "text_bytes", "segments", "language", "tool_calls", "reasoning", "tool_call_fragments")
+    __slots__ = ("index", "text", "token_ids", "finish_reason", "score", "logprobs", "text_bytes", "segments", "language", "tool_calls", "reasoning", "tool_call_fragments", "hidden_states", "attentions", "cross_attentions")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +118,9 @@ class Output(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALL_FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
+    ATTENTIONS_FIELD_NUMBER: _ClassVar[int]
+    CROSS_ATTENTIONS_FIELD_NUMBER: _ClassVar[int]
     index: int
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -106,7 +133,10 @@ class Output(_message.Message):
     tool_calls: _containers.RepeatedCompositeFieldContainer[_inputs_pb2.ToolCall]
     reasoning: str
     tool_call_fragments: _containers.RepeatedCompositeFieldContainer[ToolCallFragment]
-    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., score: _Optional[float] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., text_bytes: _Optional[bytes] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., language: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[_inputs_pb2.ToolCall, _Mapping]]] = ..., reasoning: _Optional[str] = ..., tool_call_fragments: _Optional[_Iterable[_Union[ToolCallFragment, _Mapping]]] = ...) -> None: ...
+    hidden_states: _containers.RepeatedCompositeFieldContainer[LayerTensor]
+    attentions: _containers.RepeatedCompositeFieldContainer[LayerTensor]
+    cross_attentions: _containers.RepeatedCompositeFieldContainer[LayerTensor]
+    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., score: _Optional[float] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., text_bytes: _Optional[bytes] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., language: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[_inputs_pb2.ToolCall, _Mapping]]] = ..., reasoning: _Optional[str] = ..., tool_call_fragments: _Optional[_Iterable[_Union[ToolCallFragment, _Mapping]]] = ..., hidden_states: _Optional[_Iterable[_Union[LayerTensor, _Mapping]]] = ..., attentions: _Optional[_Iterable[_Union[LayerTensor, _Mapping]]] = ..., cross_attentions: _Optional[_Iterable[_Union[LayerTensor, _Mapping]]] = ...) -> None: ...
 
 class ToolCallFragment(_message.Message):
     __slots__ = ("index", "id", "name", "arguments")

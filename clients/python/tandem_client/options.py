@@ -136,6 +136,9 @@ class Options(PromptOptions, total=False):
     keep_special_tokens: bool | None
     separate_reasoning: bool | None
     tool_call_fragments: bool | None
+    # True for every layer, or the indexes of some.
+    output_hidden_states: bool | int | Sequence[int] | None
+    output_attentions: bool | int | Sequence[int] | None
 
     # "auto", "none", "required", or the name of the tool to call.
     tool_choice: str | None

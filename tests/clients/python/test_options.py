@@ -134,7 +134,7 @@ def test_negative_prompts(client, engine):
     [
         ({"temprature": 1}, TypeError, "did you mean temperature"),
         ({"max_tokens": 1}, TypeError, "did you mean max_new_tokens"),
-        ({"output_attentions": True}, TypeError, "cannot be served"),
+        ({"token_healing": True}, TypeError, "cannot be served"),
         ({"assistant_model": object()}, TypeError, "--assistant-model"),
         ({"logits_processor": [lambda ids, scores: scores]}, TypeError, "name of a plugin"),
         ({"generation_config": {"penalty_alpha": 0.6}}, TypeError, "penalty_alpha"),

@@ -41,7 +41,18 @@ export interface EngineRequest {
     | undefined;
   /** The W3C trace context of this request, as a Connect stream has only one set of headers. Unset: the call's. */
   traceparent: string;
-  layout: AnswerLayout | undefined;
+  layout:
+    | AnswerLayout
+    | undefined;
+  /** For a model that embeds or reranks, in place of inputs, config and output. The answer is in `pooled`. */
+  pooling: PoolingRequest | undefined;
+}
+
+export interface PoolingRequest {
+  /** Each is of the kind decoder_only, whatever the model. */
+  inputs: ProcessorInputs[];
+  /** How many of each input's first tokens are left out of its pooling. */
+  unpooledTokens: number;
 }
 
 /**
@@ -111,6 +122,7 @@ function createBaseEngineRequest(): EngineRequest {
     randomKey: undefined,
     traceparent: "",
     layout: undefined,
+    pooling: undefined,
   };
 }
 
@@ -139,6 +151,9 @@ export const EngineRequest: MessageFns<EngineRequest> = {
     }
     if (message.layout !== undefined) {
       AnswerLayout.encode(message.layout, writer.uint32(66).fork()).join();
+    }
+    if (message.pooling !== undefined) {
+      PoolingRequest.encode(message.pooling, writer.uint32(242).fork()).join();
     }
     return writer;
   },
@@ -220,6 +235,14 @@ export const EngineRequest: MessageFns<EngineRequest> = {
             message.layout = AnswerLayout.decode(reader, reader.uint32());
             continue;
           }
+          case 30: {
+            if (tag !== 242) {
+              break;
+            }
+
+            message.pooling = PoolingRequest.decode(reader, reader.uint32());
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -255,6 +278,76 @@ export const EngineRequest: MessageFns<EngineRequest> = {
     message.layout = (object.layout !== undefined && object.layout !== null)
       ? AnswerLayout.fromPartial(object.layout)
       : undefined;
+    message.pooling = (object.pooling !== undefined && object.pooling !== null)
+      ? PoolingRequest.fromPartial(object.pooling)
+      : undefined;
+    return message;
+  },
+};
+
+function createBasePoolingRequest(): PoolingRequest {
+  return { inputs: [], unpooledTokens: 0 };
+}
+
+export const PoolingRequest: MessageFns<PoolingRequest> = {
+  encode(message: PoolingRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    for (const v of message.inputs) {
+      ProcessorInputs.encode(v!, writer.uint32(10).fork()).join();
+    }
+    if (message.unpooledTokens !== 0) {
+      writer.uint32(16).int32(message.unpooledTokens);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): PoolingRequest {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBasePoolingRequest();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.inputs.push(ProcessorInputs.decode(reader, reader.uint32()));
+            continue;
+          }
+          case 2: {
+            if (tag !== 16) {
+              break;
+            }
+
+            message.unpooledTokens = reader.int32();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<PoolingRequest>): PoolingRequest {
+    return PoolingRequest.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<PoolingRequest>): PoolingRequest {
+    const message = createBasePoolingRequest();
+    message.inputs = object.inputs?.map((e) => ProcessorInputs.fromPartial(e)) || [];
+    message.unpooledTokens = object.unpooledTokens ?? 0;
     return message;
   },
 };

@@ -22,6 +22,7 @@ import {
 } from "@grpc/grpc-js";
 import { Any } from "../../google/protobuf/any.js";
 import { GenerationConfig } from "./config.js";
+import { EmbedRequest, EmbedResponse, ModelTask, RerankRequest, RerankResponse } from "./embeddings.js";
 import { Modality, ProcessorInputs, Prompt } from "./inputs.js";
 import { GenerateResponse, OutputOptions } from "./outputs.js";
 
@@ -142,6 +143,9 @@ export interface GetModelInfoResponse {
   weightsDigest: string;
   /** Every name that this server can answer for now. An engine leaves it empty. */
   models: string[];
+  task: ModelTask;
+  /** How many values an embedding has. */
+  embeddingSize: number;
 }
 
 export interface GetModelInfoResponse_RuntimeEntry {
@@ -1009,6 +1013,8 @@ function createBaseGetModelInfoResponse(): GetModelInfoResponse {
     load: undefined,
     weightsDigest: "",
     models: [],
+    task: 0,
+    embeddingSize: 0,
   };
 }
 
@@ -1065,6 +1071,12 @@ export const GetModelInfoResponse: MessageFns<GetModelInfoResponse> = {
     }
     for (const v of message.models) {
       writer.uint32(130).string(v!);
+    }
+    if (message.task !== 0) {
+      writer.uint32(240).int32(message.task);
+    }
+    if (message.embeddingSize !== 0) {
+      writer.uint32(248).int32(message.embeddingSize);
     }
     return writer;
   },
@@ -1223,6 +1235,22 @@ export const GetModelInfoResponse: MessageFns<GetModelInfoResponse> = {
             message.models.push(reader.string());
             continue;
           }
+          case 30: {
+            if (tag !== 240) {
+              break;
+            }
+
+            message.task = reader.int32() as any;
+            continue;
+          }
+          case 31: {
+            if (tag !== 248) {
+              break;
+            }
+
+            message.embeddingSize = reader.int32();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1268,6 +1296,8 @@ export const GetModelInfoResponse: MessageFns<GetModelInfoResponse> = {
       : undefined;
     message.weightsDigest = object.weightsDigest ?? "";
     message.models = object.models?.map((e) => e) || [];
+    message.task = object.task ?? 0;
+    message.embeddingSize = object.embeddingSize ?? 0;
     return message;
   },
 };
@@ -1551,6 +1581,25 @@ export const GenerationServiceService = {
     responseSerialize: (value: DetokenizeResponse): Buffer => Buffer.from(DetokenizeResponse.encode(value).finish()),
     responseDeserialize: (value: Buffer): DetokenizeResponse => DetokenizeResponse.decode(value),
   },
+  /** One input that cannot be served fails the call, which names it. */
+  embed: {
+    path: "/tandem.v1.GenerationService/Embed" as const,
+    requestStream: false as const,
+    responseStream: false as const,
+    requestSerialize: (value: EmbedRequest): Buffer => Buffer.from(EmbedRequest.encode(value).finish()),
+    requestDeserialize: (value: Buffer): EmbedRequest => EmbedRequest.decode(value),
+    responseSerialize: (value: EmbedResponse): Buffer => Buffer.from(EmbedResponse.encode(value).finish()),
+    responseDeserialize: (value: Buffer): EmbedResponse => EmbedResponse.decode(value),
+  },
+  rerank: {
+    path: "/tandem.v1.GenerationService/Rerank" as const,
+    requestStream: false as const,
+    responseStream: false as const,
+    requestSerialize: (value: RerankRequest): Buffer => Buffer.from(RerankRequest.encode(value).finish()),
+    requestDeserialize: (value: Buffer): RerankRequest => RerankRequest.decode(value),
+    responseSerialize: (value: RerankResponse): Buffer => Buffer.from(RerankResponse.encode(value).finish()),
+    responseDeserialize: (value: Buffer): RerankResponse => RerankResponse.decode(value),
+  },
   getModelInfo: {
     path: "/tandem.v1.GenerationService/GetModelInfo" as const,
     requestStream: false as const,
@@ -1571,6 +1620,9 @@ export interface GenerationServiceServer extends UntypedServiceImplementation {
   /** Needs no engine. The result can be stored, and sent to Generate or straight to an engine. */
   preprocess: handleUnaryCall<PreprocessRequest, PreprocessResponse>;
   detokenize: handleUnaryCall<DetokenizeRequest, DetokenizeResponse>;
+  /** One input that cannot be served fails the call, which names it. */
+  embed: handleUnaryCall<EmbedRequest, EmbedResponse>;
+  rerank: handleUnaryCall<RerankRequest, RerankResponse>;
   getModelInfo: handleUnaryCall<GetModelInfoRequest, GetModelInfoResponse>;
 }
 
@@ -1636,6 +1688,37 @@ export interface GenerationServiceClient extends Client {
     metadata: Metadata,
     options: Partial<CallOptions>,
     callback: (error: ServiceError | null, response: DetokenizeResponse) => void,
+  ): ClientUnaryCall;
+  /** One input that cannot be served fails the call, which names it. */
+  embed(
+    request: EmbedRequest,
+    callback: (error: ServiceError | null, response: EmbedResponse) => void,
+  ): ClientUnaryCall;
+  embed(
+    request: EmbedRequest,
+    metadata: Metadata,
+    callback: (error: ServiceError | null, response: EmbedResponse) => void,
+  ): ClientUnaryCall;
+  embed(
+    request: EmbedRequest,
+    metadata: Metadata,
+    options: Partial<CallOptions>,
+    callback: (error: ServiceError | null, response: EmbedResponse) => void,
+  ): ClientUnaryCall;
+  rerank(
+    request: RerankRequest,
+    callback: (error: ServiceError | null, response: RerankResponse) => void,
+  ): ClientUnaryCall;
+  rerank(
+    request: RerankRequest,
+    metadata: Metadata,
+    callback: (error: ServiceError | null, response: RerankResponse) => void,
+  ): ClientUnaryCall;
+  rerank(
+    request: RerankRequest,
+    metadata: Metadata,
+    options: Partial<CallOptions>,
+    callback: (error: ServiceError | null, response: RerankResponse) => void,
   ): ClientUnaryCall;
   getModelInfo(
     request: GetModelInfoRequest,

@@ -7,7 +7,7 @@
 /* eslint-disable */
 import { BinaryReader, BinaryWriter } from "@bufbuild/protobuf/wire";
 import { GenerationConfig } from "./config.js";
-import { ToolCall } from "./inputs.js";
+import { Tensor, ToolCall } from "./inputs.js";
 
 /** What comes back. */
 
@@ -54,6 +54,23 @@ export interface OutputOptions {
   separateReasoning: boolean;
   /** Send each tool call in fragments too, as it is written. */
   toolCallFragments: boolean;
+  /** As in generate(): 0 is what enters the first layer, n is what leaves the nth, and the last has had its norm. */
+  outputHiddenStates:
+    | Layers
+    | undefined;
+  /** Attention weights. 0 is the first layer that has attention. */
+  outputAttentions: Layers | undefined;
+}
+
+export interface Layers {
+  /** Negative ones count from the end. Empty: all of them. */
+  indexes: number[];
+}
+
+export interface LayerTensor {
+  /** Never negative. */
+  layer: number;
+  values: Tensor | undefined;
 }
 
 /**
@@ -68,7 +85,14 @@ export interface GenerateResponse {
   mode: DecodingMode;
   promptLogprobs: TokenLogprobs[];
   /** The options in force, defaults filled in. */
-  config: GenerationConfig | undefined;
+  config:
+    | GenerationConfig
+    | undefined;
+  /** [source tokens, hidden_size] and [heads, source tokens, source tokens], if asked for. */
+  encoderHiddenStates: LayerTensor[];
+  encoderAttentions: LayerTensor[];
+  /** An engine's answer to a PoolingRequest: [inputs, values]. A reranker has one value, its logit. */
+  pooled: Tensor | undefined;
 }
 
 export interface Output {
@@ -96,6 +120,15 @@ export interface Output {
   reasoning: string;
   /** If asked for. A call that is cut off, or goes wrong after its name, has fragments but is not in tool_calls. */
   toolCallFragments: ToolCallFragment[];
+  /**
+   * If asked for, in the last message. The rows are the (decoder) prompt's tokens, and all but the last of token_ids.
+   * [rows, hidden_size]
+   */
+  hiddenStates: LayerTensor[];
+  /** [heads, rows, rows] */
+  attentions: LayerTensor[];
+  /** [heads, rows, source tokens] */
+  crossAttentions: LayerTensor[];
 }
 
 export interface ToolCallFragment {
@@ -155,6 +188,8 @@ function createBaseOutputOptions(): OutputOptions {
     processedLogprobs: false,
     separateReasoning: false,
     toolCallFragments: false,
+    outputHiddenStates: undefined,
+    outputAttentions: undefined,
   };
 }
 
@@ -180,6 +215,12 @@ export const OutputOptions: MessageFns<OutputOptions> = {
     }
     if (message.toolCallFragments !== false) {
       writer.uint32(56).bool(message.toolCallFragments);
+    }
+    if (message.outputHiddenStates !== undefined) {
+      Layers.encode(message.outputHiddenStates, writer.uint32(242).fork()).join();
+    }
+    if (message.outputAttentions !== undefined) {
+      Layers.encode(message.outputAttentions, writer.uint32(250).fork()).join();
     }
     return writer;
   },
@@ -253,6 +294,22 @@ export const OutputOptions: MessageFns<OutputOptions> = {
             message.toolCallFragments = reader.bool();
             continue;
           }
+          case 30: {
+            if (tag !== 242) {
+              break;
+            }
+
+            message.outputHiddenStates = Layers.decode(reader, reader.uint32());
+            continue;
+          }
+          case 31: {
+            if (tag !== 250) {
+              break;
+            }
+
+            message.outputAttentions = Layers.decode(reader, reader.uint32());
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -277,6 +334,150 @@ export const OutputOptions: MessageFns<OutputOptions> = {
     message.processedLogprobs = object.processedLogprobs ?? false;
     message.separateReasoning = object.separateReasoning ?? false;
     message.toolCallFragments = object.toolCallFragments ?? false;
+    message.outputHiddenStates = (object.outputHiddenStates !== undefined && object.outputHiddenStates !== null)
+      ? Layers.fromPartial(object.outputHiddenStates)
+      : undefined;
+    message.outputAttentions = (object.outputAttentions !== undefined && object.outputAttentions !== null)
+      ? Layers.fromPartial(object.outputAttentions)
+      : undefined;
+    return message;
+  },
+};
+
+function createBaseLayers(): Layers {
+  return { indexes: [] };
+}
+
+export const Layers: MessageFns<Layers> = {
+  encode(message: Layers, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.indexes.length !== 0) {
+      writer.uint32(10).fork();
+      for (const v of message.indexes) {
+        writer.sint32(v);
+      }
+      writer.join();
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): Layers {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseLayers();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag === 8) {
+              message.indexes.push(reader.sint32());
+
+              continue;
+            }
+
+            if (tag === 10) {
+              const end2 = reader.uint32() + reader.pos;
+              while (reader.pos < end2) {
+                message.indexes.push(reader.sint32());
+              }
+
+              continue;
+            }
+
+            break;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<Layers>): Layers {
+    return Layers.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<Layers>): Layers {
+    const message = createBaseLayers();
+    message.indexes = object.indexes?.map((e) => e) || [];
+    return message;
+  },
+};
+
+function createBaseLayerTensor(): LayerTensor {
+  return { layer: 0, values: undefined };
+}
+
+export const LayerTensor: MessageFns<LayerTensor> = {
+  encode(message: LayerTensor, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.layer !== 0) {
+      writer.uint32(8).int32(message.layer);
+    }
+    if (message.values !== undefined) {
+      Tensor.encode(message.values, writer.uint32(18).fork()).join();
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): LayerTensor {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseLayerTensor();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 8) {
+              break;
+            }
+
+            message.layer = reader.int32();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.values = Tensor.decode(reader, reader.uint32());
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<LayerTensor>): LayerTensor {
+    return LayerTensor.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<LayerTensor>): LayerTensor {
+    const message = createBaseLayerTensor();
+    message.layer = object.layer ?? 0;
+    message.values = (object.values !== undefined && object.values !== null)
+      ? Tensor.fromPartial(object.values)
+      : undefined;
     return message;
   },
 };
@@ -290,6 +491,9 @@ function createBaseGenerateResponse(): GenerateResponse {
     mode: 0,
     promptLogprobs: [],
     config: undefined,
+    encoderHiddenStates: [],
+    encoderAttentions: [],
+    pooled: undefined,
   };
 }
 
@@ -315,6 +519,15 @@ export const GenerateResponse: MessageFns<GenerateResponse> = {
     }
     if (message.config !== undefined) {
       GenerationConfig.encode(message.config, writer.uint32(58).fork()).join();
+    }
+    for (const v of message.encoderHiddenStates) {
+      LayerTensor.encode(v!, writer.uint32(242).fork()).join();
+    }
+    for (const v of message.encoderAttentions) {
+      LayerTensor.encode(v!, writer.uint32(250).fork()).join();
+    }
+    if (message.pooled !== undefined) {
+      Tensor.encode(message.pooled, writer.uint32(258).fork()).join();
     }
     return writer;
   },
@@ -388,6 +601,30 @@ export const GenerateResponse: MessageFns<GenerateResponse> = {
             message.config = GenerationConfig.decode(reader, reader.uint32());
             continue;
           }
+          case 30: {
+            if (tag !== 242) {
+              break;
+            }
+
+            message.encoderHiddenStates.push(LayerTensor.decode(reader, reader.uint32()));
+            continue;
+          }
+          case 31: {
+            if (tag !== 250) {
+              break;
+            }
+
+            message.encoderAttentions.push(LayerTensor.decode(reader, reader.uint32()));
+            continue;
+          }
+          case 32: {
+            if (tag !== 258) {
+              break;
+            }
+
+            message.pooled = Tensor.decode(reader, reader.uint32());
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -416,6 +653,11 @@ export const GenerateResponse: MessageFns<GenerateResponse> = {
     message.config = (object.config !== undefined && object.config !== null)
       ? GenerationConfig.fromPartial(object.config)
       : undefined;
+    message.encoderHiddenStates = object.encoderHiddenStates?.map((e) => LayerTensor.fromPartial(e)) || [];
+    message.encoderAttentions = object.encoderAttentions?.map((e) => LayerTensor.fromPartial(e)) || [];
+    message.pooled = (object.pooled !== undefined && object.pooled !== null)
+      ? Tensor.fromPartial(object.pooled)
+      : undefined;
     return message;
   },
 };
@@ -434,6 +676,9 @@ function createBaseOutput(): Output {
     toolCalls: [],
     reasoning: "",
     toolCallFragments: [],
+    hiddenStates: [],
+    attentions: [],
+    crossAttentions: [],
   };
 }
 
@@ -478,6 +723,15 @@ export const Output: MessageFns<Output> = {
     }
     for (const v of message.toolCallFragments) {
       ToolCallFragment.encode(v!, writer.uint32(98).fork()).join();
+    }
+    for (const v of message.hiddenStates) {
+      LayerTensor.encode(v!, writer.uint32(242).fork()).join();
+    }
+    for (const v of message.attentions) {
+      LayerTensor.encode(v!, writer.uint32(250).fork()).join();
+    }
+    for (const v of message.crossAttentions) {
+      LayerTensor.encode(v!, writer.uint32(258).fork()).join();
     }
     return writer;
   },
@@ -601,6 +855,30 @@ export const Output: MessageFns<Output> = {
             message.toolCallFragments.push(ToolCallFragment.decode(reader, reader.uint32()));
             continue;
           }
+          case 30: {
+            if (tag !== 242) {
+              break;
+            }
+
+            message.hiddenStates.push(LayerTensor.decode(reader, reader.uint32()));
+            continue;
+          }
+          case 31: {
+            if (tag !== 250) {
+              break;
+            }
+
+            message.attentions.push(LayerTensor.decode(reader, reader.uint32()));
+            continue;
+          }
+          case 32: {
+            if (tag !== 258) {
+              break;
+            }
+
+            message.crossAttentions.push(LayerTensor.decode(reader, reader.uint32()));
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -630,6 +908,9 @@ export const Output: MessageFns<Output> = {
     message.toolCalls = object.toolCalls?.map((e) => ToolCall.fromPartial(e)) || [];
     message.reasoning = object.reasoning ?? "";
     message.toolCallFragments = object.toolCallFragments?.map((e) => ToolCallFragment.fromPartial(e)) || [];
+    message.hiddenStates = object.hiddenStates?.map((e) => LayerTensor.fromPartial(e)) || [];
+    message.attentions = object.attentions?.map((e) => LayerTensor.fromPartial(e)) || [];
+    message.crossAttentions = object.crossAttentions?.map((e) => LayerTensor.fromPartial(e)) || [];
     return message;
   },
 };
