@@ -15,6 +15,8 @@ services:
     <<: *service
     image: tandem-engine-cpu
     build: { context: .., dockerfile: docker/Dockerfile, target: engine-cpu }
+    # The ranks of --tensor-parallel meet there through NCCL, for which Docker's 64 MB are too few.
+    shm_size: 1gb
     environment:
       TANDEM_API_KEY: ${TANDEM_ENGINE_API_KEY:?set it to the key that the preprocessor presents to engines}
       HF_TOKEN:

@@ -67,10 +67,13 @@ spec:
           volumeMounts:
             - { name: cache, mountPath: /cache }
             - { name: tmp, mountPath: /tmp }
+            - { name: shm, mountPath: /dev/shm }
             - { name: keys, mountPath: /keys, readOnly: true }
       volumes:
         - { name: cache, emptyDir: {} }
         - { name: tmp, emptyDir: {} }
+        # For NCCL, under --tensor-parallel. Only what is used counts against the memory limit.
+        - { name: shm, emptyDir: { medium: Memory, sizeLimit: 1Gi } }
         - name: keys
           secret:
             secretName: tandem-keys

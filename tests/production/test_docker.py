@@ -86,6 +86,14 @@ def test_the_compose_file_is_valid_and_insists_on_keys():
     )
 
 
+def test_both_manifests_give_the_engine_shared_memory():
+    assert yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"]["engine"]["shm_size"] == "1gb"
+    manifests = yaml.safe_load_all((DOCKER / "kubernetes/engine.yaml").read_text())
+    (pod,) = (each["spec"]["template"]["spec"] for each in manifests if each["kind"] == "Deployment")
+    (name,) = (mount["name"] for mount in pod["containers"][0]["volumeMounts"] if mount["mountPath"] == "/dev/shm")
+    assert {"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}} in pod["volumes"]
+
+
 def contains(whole, part):
     if isinstance(part, dict):
         return all(key in whole and contains(whole[key], value) for key, value in part.items())
