@@ -8,14 +8,19 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import uvloop
 
 from tandem.serving.server import Server, stop_on_signals
 from tandem.settings.engine import EngineSettings
 from tandem.settings.listen import ListenSettings
+from tandem.settings.torchrun import torchrun_placement
 from tandem.telemetry.logs import fields
 from tandem.v1 import engine_pb2, engine_pb2_grpc
+
+if TYPE_CHECKING:
+    from engine_service.resources import Resources
 
 logger = logging.getLogger(__name__)
 
@@ -37,23 +42,35 @@ def run(
     """
     # Read when torch is imported. Its idle threads would otherwise spin on the cores that the kernels need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    uvloop.run(_serve(model, listen, settings, on_ready, on_metrics))
+    if (placement := torchrun_placement(settings)) and placement.rank:
+        from engine_service.runtime.follower import follow
+
+        follow(model, settings, placement)
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        server = runner.run(_take_ports(listen, settings))
+        # Imported late, so that a taken port is reported before torch loads.
+        from engine_service.resources import load_resources
+        from engine_service.runtime.ranks import leading_ranks
+
+        with leading_ranks(model, settings):
+            runner.run(_serve(server, load_resources(model, settings), settings, on_ready, on_metrics))
+
+
+async def _take_ports(listen: ListenSettings, settings: EngineSettings) -> Server:
+    return Server(_SERVICE_NAME, "tandem-engine", listen, settings.max_engine_requests)
 
 
 async def _serve(
-    model: str,
-    listen: ListenSettings,
+    server: Server,
+    resources: "Resources",
     settings: EngineSettings,
     on_ready: Callable[[str], None],
     on_metrics: Callable[[str], None] | None,
 ) -> None:
-    server = Server(_SERVICE_NAME, "tandem-engine", listen, settings.max_engine_requests)
-    # Imported late, so that a taken port is reported before torch loads.
-    from engine_service.resources import load_resources
     from engine_service.server.service import EngineService
     from engine_service.server.watchdog import wait_for_hang
 
-    service = EngineService(load_resources(model, settings), server)
+    service = EngineService(resources, server)
     # What exists now lives as long as the process, and a full collection of it would stall a step.
     gc.collect()
     gc.freeze()

@@ -14,6 +14,7 @@ from tandem.errors import StartupError
 from tandem.settings.engine import EngineSettings
 from tandem.settings.listen import ListenSettings
 from tandem.settings.preprocess import PreprocessSettings
+from tandem.settings.torchrun import torchrun_placement
 from tandem.telemetry.logs import start_logging
 from tandem_cli.engine_process import EngineProcess
 from tandem_cli.terminal import fail, printable
@@ -33,6 +34,10 @@ _ENGINE_MODULES = [*_SHARED_MODULES, "cachetools", "llguidance", "psutil", "safe
 
 def serve(model: Model, listen: ListenSettings, computing: EngineSettings, front: PreprocessSettings) -> None:
     """Run both services, as two processes that end together."""
+    with _service("serve", _ENGINE_MODULES, listen):
+        is_follower = (placement := torchrun_placement(computing)) is not None and placement.rank > 0
+    if is_follower:
+        return engine(model, listen, computing)
     # Any local process can reach the engine's port, so it takes only a key that these two alone know.
     key = secrets.token_urlsafe(32)
     process = EngineProcess(model, _for_own_engine(listen, key), computing)

@@ -4,94 +4,94 @@ The engine is rank 0. It alone schedules, embeds and chooses tokens; the others 
 changes to the cache, which it sends them in order.
 """
 
-import contextlib
-import logging
-import multiprocessing
-import multiprocessing.connection
-import os
-import tempfile
-import threading
 from collections.abc import Callable
+from dataclasses import fields
+from importlib.metadata import version
+from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
 
 from engine_service.cache.pool import Storage
-from engine_service.kernels.interface import Step
 from engine_service.kernels.paging import RowBuffers
-from engine_service.runtime.follower import CallStorage, Group, RunStep, Sizes, follow
+from engine_service.runtime import rank_messages as messages
+from engine_service.runtime.rank_messages import Argument, Readiness, Sizes
+from engine_service.runtime.ranks import end_at_once
 from tandem.checkpoint import Checkpoint
-from tandem.errors import StartupError
+from tandem.errors import StartupError, first_line
 from tandem.settings.engine import EngineSettings
+from tandem.settings.torchrun import local_ranks
 
-logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# These name a machine's own cores and files. The weights that they lead to are compared instead.
+_MAY_DIFFER = {"threads", "revision", "tokenizer", "assistant_model", "plugin"}
 
 
 class Followers:
-    """The other ranks, as rank 0 sees them. They end when it does, and it ends when one of them does."""
+    """The other ranks, as rank 0 sees them inside `leading_ranks`."""
 
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, device: torch.device) -> None:
-        ranks = settings.tensor_parallel
+        ranks = local_ranks(settings)
         if device.type == "cuda" and (found := torch.cuda.device_count()) < ranks:
-            raise StartupError(f"--tensor-parallel {ranks} needs as many GPUs, and torch finds {found}")
-        self._folder = tempfile.TemporaryDirectory(prefix="tandem-")
-        self._group, self._device = Group(ranks, self._folder.name), device
-        self._pipes = []
-        self._processes = []
-        for rank in range(1, ranks):
-            ours, theirs = multiprocessing.Pipe()
-            arguments = checkpoint, settings, self._group, rank, theirs
-            process = multiprocessing.get_context("spawn").Process(target=follow, args=arguments, daemon=True)
-            process.start()
-            theirs.close()
-            self._pipes.append(ours)
-            self._processes.append(process)
+            raise StartupError(f"--tensor-parallel needs a GPU for each of {ranks} ranks here, and torch finds {found}")
+        self._name, self._own = checkpoint.name, Readiness(version=version("tandem-llm"), settings=settings)
+        # They travel with the next step.
+        self._storage_calls: list[int] = []
+
+    def expect_weights(self, digest: str) -> None:
+        """Each machine reads its own copy of the files. `connect` refuses a rank that found others."""
+        self._own.weights_digest = digest
 
     def connect(self, cache_tokens: int, buffers: RowBuffers) -> None:
         """Waits for the ranks to load their weights and make their caches."""
-        self._send(Sizes(cache_tokens, buffers.max_rows, buffers.max_table_entries))
-        for rank, pipe in enumerate(self._pipes, 1):
-            try:
-                problem = pipe.recv()
-            except (EOFError, OSError):
-                problem = "it has died"
-            if problem is not None:
+        messages.send(Sizes(cache_tokens, buffers.max_rows, buffers.max_table_entries))
+        for rank, readiness in enumerate(messages.exchange_readiness(self._own)):
+            if problem := readiness.problem or self._difference(readiness):
                 raise StartupError(f"Rank {rank} cannot start: {problem}")
-        threading.Thread(target=self._watch, name="ranks", daemon=True).start()
-        self._group.join(0, self._device)
-        self._folder.cleanup()
 
-    def lead(self, step: Step, buffers: RowBuffers) -> Step:
-        def run_on_every_rank(hidden: Tensor) -> Tensor:
-            self._send(RunStep(len(hidden), buffers.snapshot()))
-            dist.broadcast(hidden, 0)
-            return step(hidden)
+    def lead(self, step: Callable[..., T], buffers: RowBuffers) -> Callable[..., T]:
+        def run_on_every_rank(*arguments: Argument) -> T:
+            try:
+                self._send(buffers.snapshot(), messages.describe_arguments(arguments))
+                messages.send_tensors(arguments)
+                return step(*arguments)
+            except Exception as error:
+                # The others are somewhere in the middle of it, so no later step could be right.
+                end_at_once(f"A step of the ranks has failed ({first_line(error)})")
 
         return run_on_every_rank
 
     def mirrored(self, storage: Storage) -> Storage:
-        return _MirroredStorage(storage, self._send)
+        return _MirroredStorage(storage, self._call_storage)
 
-    def _send(self, message: Sizes | RunStep | CallStorage) -> None:
-        for pipe in self._pipes:
-            # A rank that is gone is reported by `connect` or `_watch`.
-            with contextlib.suppress(OSError):
-                pipe.send(message)
+    def _difference(self, other: Readiness) -> str | None:
+        own = self._own
+        if other.version != own.version:
+            return f"it runs Tandem {other.version}, and rank 0 runs {own.version}"
+        for name in (field.name for field in fields(EngineSettings) if field.name not in _MAY_DIFFER):
+            theirs, ours = getattr(other.settings, name), getattr(own.settings, name)
+            if theirs != ours:
+                return f"its --{name.replace('_', '-')} is {theirs}, and that of rank 0 is {ours}"
+        if own.weights_digest and other.weights_digest != own.weights_digest:
+            return f"its weights are not those that rank 0 found in {self._name}"
+        return None
 
-    def _watch(self) -> None:
-        multiprocessing.connection.wait([process.sentinel for process in self._processes])
-        if threading.main_thread().is_alive():
-            logger.critical("A rank has died, so the engine ends")
-            # The engine's thread may be stuck in a sum that will never complete.
-            os._exit(1)
+    def _call_storage(self, method: str, *arguments: int) -> None:
+        self._storage_calls += messages.write_storage_call(method, arguments)
+        # The engine is idle then, so no step is coming to carry it.
+        if method == "give_back":
+            self._send((), ())
+
+    def _send(self, buffers: Any, arguments: Any) -> None:
+        calls, self._storage_calls = self._storage_calls, []
+        messages.send(calls, buffers, arguments)
 
 
 class _MirroredStorage(Storage):
     """Makes each change on every rank."""
 
-    def __init__(self, own: Storage, send: Callable[[CallStorage], None]) -> None:
-        self._own, self._send = own, send
+    def __init__(self, own: Storage, tell_others: Callable[..., None]) -> None:
+        self._own, self._tell_others = own, tell_others
         self.tier_slots, self.shrinks = own.tier_slots, own.shrinks
 
     def copy(self, source: int, target: int) -> None:
@@ -110,5 +110,6 @@ class _MirroredStorage(Storage):
         self._call("restore", slot, block)
 
     def _call(self, method: str, *arguments: int) -> None:
-        self._send(CallStorage(method, arguments))
+        # First here, so that the others are not told of a change that fails.
         getattr(self._own, method)(*arguments)
+        self._tell_others(method, *arguments)

@@ -30,7 +30,7 @@ def test_two_ranks_give_the_tokens_of_one_and_end_together(tiny, name, settings,
         assert [engine.all([case])[0].outputs for case in scored] == [result.outputs for result in engine.all(scored)]
 
         leader = psutil.Process(engine.pid)
-        ranks = [leader, *(child for child in leader.children() if "spawn_main" in " ".join(child.cmdline()))]
+        ranks = [leader, *(child for child in leader.children() if "runtime.follower" in " ".join(child.cmdline()))]
         assert len(ranks) == 2
         ranks[victim].kill()
         wait_until(lambda: all(map(is_gone, ranks)))
