@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from tandem.settings.checkpoint import CheckpointSettings
+from tandem.settings.formats import ReasoningFormat, ToolCallFormat
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,12 @@ class PreprocessSettings(CheckpointSettings):
         int | None, Option(help="Also serve OpenAI's HTTP API on this port; 0 picks a free one.", min=0, max=65535)
     ] = None
     chat_template: Annotated[Path | None, Option(help="A Jinja file to use in place of the model's template.")] = None
+    tool_call_format: Annotated[
+        ToolCallFormat, Option(help="How the model writes tool calls. auto: as its chat template shows.")
+    ] = ToolCallFormat.AUTO
+    reasoning_format: Annotated[
+        ReasoningFormat, Option(help="How the model marks its thought. auto: as its chat template shows.")
+    ] = ReasoningFormat.AUTO
     max_batch_size: Annotated[int, Option(help="The most requests in one GenerateBatch call.", min=1)] = 4096
     max_prompt_length: Annotated[
         int, Option(help="The most characters or token ids in a prompt, before truncation.", min=1)
