@@ -50,7 +50,7 @@ def run_job(
                 asyncio.run(runner.run(defaults.model, bar.update))
         _say(f"Done: {_summary(counts)}")
         if runner.first_failure:
-            _say(f"The first failure of this run: {runner.first_failure}")
+            _say(f"The first failure of this run is {runner.first_failure}")
         return counts
 
 

@@ -10,7 +10,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tandem_cli.batch.lines import Defaults, Json, Line, place_of, read_line
+from tandem_cli.batch.lines import Defaults, Line, name_of, place_of, read_line
 from tandem_cli.batch.results_file import ResultsFile
 from tandem_client.records import Record
 
@@ -52,7 +52,7 @@ class Ledger:
         for number, stored in self._results.read():
             row = (number, json.dumps(stored.label), stored.digest, stored.has_failed, stored.model)
             if not self._database.execute("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?, ?, 0)", row).rowcount:
-                problem = f"Line {number} of {self._results.name} is a second result for {_name(stored.label)}"
+                problem = f"Line {number} of {self._results.name} is a second result for {name_of(stored.label)}"
                 raise ValueError(f"{problem}; delete one of the two")
 
     def read_input(self, records: Iterable[Record], defaults: Defaults) -> None:
@@ -61,7 +61,7 @@ class Ledger:
             self._note(self._with_own_label(line, record))
         stray = self._database.execute("SELECT number, label FROM results WHERE NOT (stands OR has_failed)").fetchone()
         if stray:
-            problem = f"Line {stray[0]} of {self._results.name} answers {_name(json.loads(stray[1]))}"
+            problem = f"Line {stray[0]} of {self._results.name} answers {name_of(json.loads(stray[1]))}"
             raise ValueError(f"{problem}, which the input does not have. {_START_AGAIN}")
 
     def prepare_output(self) -> None:
@@ -90,7 +90,7 @@ class Ledger:
         insert = "INSERT OR IGNORE INTO ids VALUES (?, ?)"
         if "line" not in line.label and not self._database.execute(insert, (label, record.line)).rowcount:
             (first,) = self._database.execute("SELECT line FROM ids WHERE label = ?", [label]).fetchone()
-            line.label, line.problem = place_of(record), f"Line {first} has the same {_name(line.label)}"
+            line.label, line.problem = place_of(record), f"Line {first} has the same {name_of(line.label)}"
         return line
 
     def _note(self, line: Line) -> None:
@@ -103,7 +103,7 @@ class Ledger:
             is_same = digest == line.digest
             if not (is_same or has_failed):
                 raise ValueError(
-                    f"The input's {_name(line.label)}, or a flag, has changed since line {number} of "
+                    f"The input's {name_of(line.label)}, or a flag, has changed since line {number} of "
                     f"{self._results.name} answered it. To have it answered anew, delete that line. {_START_AGAIN}"
                 )
             if is_same and not (has_failed and self._retry_failed):
@@ -118,7 +118,3 @@ class Ledger:
 
 def _lines(records: Iterable[Record], defaults: Defaults) -> Iterator[tuple[Record, Line]]:
     return ((record, read_line(record, defaults)) for record in records)
-
-
-def _name(label: Json) -> str:
-    return ", ".join(f"{key} {value!r:.80}" for key, value in label.items())

@@ -80,6 +80,10 @@ def place_of(record: Record) -> Json:
     return {"line": record.line} | ({} if record.item is None else {"item": record.item})
 
 
+def name_of(label: Json) -> str:
+    return ", ".join(f"{key} {value!r:.80}" for key, value in label.items())
+
+
 def is_id(value: Any) -> bool:
     return type(value) in (str, int) and value != ""
 
@@ -110,7 +114,9 @@ def _sort_fields(fields: Json, line: Line, keep: Collection[str]) -> None:
         elif name in line.asked:
             raise ValueError(f"has two fields named {name!r}")
         elif value is not None:
-            line.asked[name] = value
+            # pandas writes 5.0 in a column of integers that has gaps.
+            is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+            line.asked[name] = int(value) if is_whole else value
 
 
 @lru_cache(1024)

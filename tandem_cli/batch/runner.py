@@ -17,7 +17,7 @@ from tandem.v1.generation_pb2 import GenerateRequest, GetModelInfoRequest
 from tandem.v1.generation_pb2_grpc import GenerationServiceStub
 from tandem.v1.outputs_pb2 import GenerateResponse
 from tandem_cli.batch.ledger import Ledger
-from tandem_cli.batch.lines import Call, Json, Line, NativeCall, native_failure
+from tandem_cli.batch.lines import Call, Json, Line, NativeCall, name_of, native_failure
 from tandem_cli.batch.results_file import ResultsFile
 from tandem_client.connection import Access
 from tandem_client.errors import from_failure
@@ -111,7 +111,7 @@ class Runner:
                 result = await self._answer(line)
             except RequestError as error:
                 self._results.append(_failure(line, error))
-                self.first_failure = self.first_failure or error.message
+                self.first_failure = self.first_failure or f"{name_of(line.label)}: {error.message}"
                 counts.failed += 1
                 # Lines that fail unsent would otherwise hold up the bar and Ctrl-C.
                 await asyncio.sleep(0)

@@ -100,7 +100,8 @@ def _encoding_of(path: Path, name: Path, unicode: str) -> str:
         return unicode
     with path.open(encoding=unicode, errors="surrogateescape") as text:
         pieces = iter(lambda: text.readline(_BLOCK), "")
-        sample = list(islice((piece for piece in pieces if not piece.isascii()), _SAMPLE_LINES))
+        telling = (piece.replace("\0", "") for piece in pieces if not piece.isascii())
+        sample = list(islice(telling, _SAMPLE_LINES))
     if 2 * sum(bool(_NOT_TEXT.search(piece)) for piece in sample) <= len(sample):
         return unicode
     try:

@@ -79,3 +79,8 @@ def test_a_pipe(tmp_path):
 def test_a_damaged_line_does_not_change_how_the_others_are_read(tmp_path):
     (file := tmp_path / "a.jsonl").write_bytes(b'[INFO] a log\n"\xc3\xa9"\n"\xc3\n')
     assert [record.problem is None and record.value for record in read_records(file)] == [False, "é", False]
+
+
+def test_a_nul_spoils_only_its_row(tmp_path):
+    (file := tmp_path / "a.csv").write_bytes("prompt\né\0\nb\n".encode())
+    assert [record.problem is None for record in read_records(file)] == [False, True]

@@ -83,6 +83,13 @@ def test_flags_are_defaults_and_a_model_passes_through(job):
     assert job.results()[2]["model"] == "french"
 
 
+def test_integers_as_pandas_writes_them(job):
+    job.write({"id": 7.0, "prompt": "a", "top_k": 5.0, "seed": None}, {"id": None, "prompt": "b", "top_k": 5.5})
+    assert "failure of this run is line 2: top_k" in job.run(status=3)
+    assert job.output.read_text().count('{"id": 7, ') == 1
+    assert [each.config.top_k for each in job.requests] == [5]
+
+
 def test_other_fields_are_copied_and_named(job):
     job.write({"Prompt": "a", "answer": float("nan"), "choices": ["x"], "source": "web"})
     assert "'answer', 'choices', 'source'" in job.run("--keep", "choices")
