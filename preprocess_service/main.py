@@ -61,7 +61,7 @@ def run(
 
         async def connect() -> None:
             if http:
-                await http.start(Routes(catalog.find(""), settings).application())
+                await http.start(Routes(catalog, settings).application())
             own = await asyncio.wrap_future(own_engine) if own_engine else None
             await engines.start(pipeline.vocabulary.fingerprint, own.grpc if own else None)
             if own and engines.problem:

@@ -39,7 +39,7 @@ class PreprocessSettings(CheckpointSettings):
     max_requests: Annotated[int, Option(help="The most requests in progress in the preprocessor.", min=1)] = 2048
     batch_concurrency: Annotated[int, Option(help="The most requests of one batch that run at once.", min=1)] = 512
     http_port: Annotated[
-        int | None, Option(help="Also serve OpenAI's HTTP API on this port; 0 picks a free one.", min=0, max=65535)
+        int | None, Option(help="Also serve the HTTP API on this port; 0 picks a free one.", min=0, max=65535)
     ] = None
     chat_template: Annotated[Path | None, Option(help="A Jinja file to use in place of the model's template.")] = None
     tool_call_format: Annotated[
@@ -61,3 +61,9 @@ class PreprocessSettings(CheckpointSettings):
         int, Option(help="The most pixels in all the frames of a video file, which bounds its decoding.", min=1)
     ] = 20_000_000_000
     media_cache_megabytes: Annotated[int, Option(help="Memory for processed media; 0 keeps none.", min=0)] = 256
+    cors_origin: Annotated[
+        list[str] | None,
+        Option(
+            help="A web origin whose pages may call the HTTP API, as in https://chat.example, or *. May be repeated."
+        ),
+    ] = None

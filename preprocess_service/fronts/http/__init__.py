@@ -1,1 +1,1 @@
-"""The OpenAI-compatible front: a translation onto the pipeline."""
+"""The HTTP front. Each dialect is a translation onto the pipeline."""

@@ -2,16 +2,16 @@
 
 import pytest
 
-from preprocess_service.fronts.http.fields import Fields
-from preprocess_service.fronts.http.options import read_config
+from preprocess_service.fronts.http.bodies import validate
+from preprocess_service.fronts.http.options import DecodingBody
+from preprocess_service.fronts.http.translation import Translation
 from tandem.errors import FieldError
 from tandem.v1.config_pb2 import GenerationConfig
 
 
 def config_of(body):
-    read_config(fields := Fields(body), config := GenerationConfig())
-    fields.finish()
-    return config
+    validate(DecodingBody, body).read_config(translation := Translation())
+    return translation.request.config
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,159 @@
+"""Reads a JSON body into its model. No field is of the wrong type, none goes unread, and a fault names its field."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    TypeAdapter,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
+from pydantic_core import CoreSchema, ErrorDetails, core_schema, from_json
+
+from tandem.errors import FieldError
+
+T = TypeVar("T")
+B = TypeVar("B", bound="Body")
+Json = dict[str, Any]
+
+# Parsed, each of these takes far more memory than its few bytes. Numbers take less, and prompts have many.
+_MAX_STRUCTURES = 1_000_000
+_MAX_VALUES = 20_000_000
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_not_given(cls, given: Any) -> Any:
+        return {name: each for name, each in given.items() if each is not None} if isinstance(given, dict) else given
+
+
+class Replayed(Body):
+    # Clients send a part of an answer back as it came, with its labels and whatever they derived from it.
+    model_config = ConfigDict(extra="ignore")
+
+
+class OneOf:
+    """Marks a union whose member is chosen by the value's kind and `type`, so that a fault is that member's alone.
+
+    An object with no `type` is the first model. Every tag has a space, which tells it from a field in a fault's path.
+    """
+
+    def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        choices = {tag: handler.generate_schema(member) for member in get_args(union) for tag in self._tags(member)}
+        untyped = next((tag for tag in choices if tag.startswith("type ")), "an object")
+
+        def choose(value: Any) -> str:
+            if isinstance(value, dict):
+                return untyped if value.get("type") is None else f"type {value['type']!r:.80}"
+            if isinstance(value, list):
+                return "an array"
+            return "a string" if isinstance(value, str) else f"the value {value!r:.80}"
+
+        return core_schema.tagged_union_schema(choices, choose)
+
+    @staticmethod
+    def _tags(member: Any) -> list[str]:
+        if member is str or get_origin(member) is Literal:
+            return ["a string"]
+        if get_origin(member) is Annotated:
+            return ["an array"]
+        return [f"type {name!r}" for name in get_args(member.model_fields["type"].annotation)]
+
+
+@dataclass(frozen=True, eq=False)
+class Refused:
+    """Marks a field that would change the answer and cannot be honoured, `but` for the values that ask for nothing."""
+
+    reason: str
+    but: tuple[Any, ...] = ()
+
+    def __get_pydantic_core_schema__(self, kind: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(self._check)
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: Any) -> Json:
+        return {"enum": [None, *self.but], "description": f"Any other value is refused: {self.reason}."}
+
+    def _check(self, value: Any) -> Any:
+        if value not in self.but:
+            raise ValueError(self.reason)
+        return value
+
+
+def described_as(kind: Any, **notes: Any) -> WithJsonSchema:
+    """For a field that is checked elsewhere."""
+    return WithJsonSchema(TypeAdapter(kind).json_schema() | notes)
+
+
+def _finite(value: Json) -> Json:
+    # 1e999 is valid JSON, but reads as infinity, which is not.
+    json.dumps(value, allow_nan=False)
+    return value
+
+
+# A list of a million wrong items makes one fault.
+Many = Annotated[list[T], Field(fail_fast=True)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+JsonObject = Annotated[Json, AfterValidator(_finite)]
+Ignored = Annotated[Any, WithJsonSchema({"description": "Accepted, and not used: it cannot change an answer."})]
+
+
+def parse_body(model: type[B], data: bytes) -> B:
+    _check_size(data)
+    try:
+        # This reader takes no NaN, no half of a character, and nothing nested over 200 deep.
+        value = from_json(data.decode(json.detect_encoding(data)), allow_inf_nan=False)
+    except ValueError as error:
+        raise FieldError("body", f"is not valid JSON: {error}") from None
+    return validate(model, value)
+
+
+def validate(model: type[B], value: Any) -> B:
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        raise _as_field_error(error.errors(include_url=False)[0]) from None
+
+
+def _check_size(data: bytes) -> None:
+    if sum(map(data.count, (b'"', b"[", b"{", b","))) <= _MAX_STRUCTURES:
+        return
+    bare, strings = _STRING.subn(b"", data, _MAX_STRUCTURES + 1)
+    if strings + bare.count(b"[") + bare.count(b"{") > _MAX_STRUCTURES:
+        raise FieldError("body", f"has more than {_MAX_STRUCTURES} strings, arrays and objects")
+    if bare.count(b",") > _MAX_VALUES:
+        raise FieldError("body", f"has more than {_MAX_VALUES} values")
+
+
+def _as_field_error(fault: ErrorDetails) -> FieldError:
+    kind, steps, context = fault["type"], fault["loc"], fault.get("ctx", {})
+    path = [step for step in steps if " " not in str(step)]
+    got = f"got {fault['input']!r:.80}"
+    if kind == "missing":
+        problem = "is missing"
+    elif kind == "extra_forbidden":
+        path = [*(step for step in steps[:-1] if " " not in str(step)), str(steps[-1])[:80]]
+        problem = "is not a field that this server supports"
+    elif kind == "union_tag_invalid":
+        path += ["type"] if context["tag"].startswith("type ") and "type " in context["expected_tags"] else []
+        allowed = " or ".join(tag[1:-1] for tag in context["expected_tags"].split(", "))
+        problem = f"got {context['tag']}; must be {allowed}"
+    elif kind == "value_error":
+        problem = f"{got}; {context['error']}"
+    elif kind in ("model_type", "dict_type"):
+        problem = f"{got}; must be a JSON object"
+    else:
+        problem = f"{got}; {fault['msg'].replace('Input should', 'must')}"
+    field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
+    return FieldError(field or "body", problem)

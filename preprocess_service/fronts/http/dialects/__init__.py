@@ -1,0 +1,1 @@
+"""Each API's bodies, and their translation to and from the pipeline."""
