@@ -62,6 +62,11 @@ class GenerationServiceStub(object):
                 request_serializer=tandem_dot_v1_dot_generation__pb2.DetokenizeRequest.SerializeToString,
                 response_deserializer=tandem_dot_v1_dot_generation__pb2.DetokenizeResponse.FromString,
                 _registered_method=True)
+        self.GetVocabulary = channel.unary_unary(
+                '/tandem.v1.GenerationService/GetVocabulary',
+                request_serializer=tandem_dot_v1_dot_generation__pb2.GetVocabularyRequest.SerializeToString,
+                response_deserializer=tandem_dot_v1_dot_generation__pb2.GetVocabularyResponse.FromString,
+                _registered_method=True)
         self.Embed = channel.unary_unary(
                 '/tandem.v1.GenerationService/Embed',
                 request_serializer=tandem_dot_v1_dot_embeddings__pb2.EmbedRequest.SerializeToString,
@@ -115,6 +120,13 @@ class GenerationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetVocabulary(self, request, context):
+        """Needs no engine. For callers that place tokens in a text themselves.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Embed(self, request, context):
         """One input that cannot be served fails the call, which names it.
         """
@@ -161,6 +173,11 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.Detokenize,
                     request_deserializer=tandem_dot_v1_dot_generation__pb2.DetokenizeRequest.FromString,
                     response_serializer=tandem_dot_v1_dot_generation__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'GetVocabulary': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetVocabulary,
+                    request_deserializer=tandem_dot_v1_dot_generation__pb2.GetVocabularyRequest.FromString,
+                    response_serializer=tandem_dot_v1_dot_generation__pb2.GetVocabularyResponse.SerializeToString,
             ),
             'Embed': grpc.unary_unary_rpc_method_handler(
                     servicer.Embed,
@@ -314,6 +331,33 @@ class GenerationService(object):
             '/tandem.v1.GenerationService/Detokenize',
             tandem_dot_v1_dot_generation__pb2.DetokenizeRequest.SerializeToString,
             tandem_dot_v1_dot_generation__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetVocabulary(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tandem.v1.GenerationService/GetVocabulary',
+            tandem_dot_v1_dot_generation__pb2.GetVocabularyRequest.SerializeToString,
+            tandem_dot_v1_dot_generation__pb2.GetVocabularyResponse.FromString,
             options,
             channel_credentials,
             insecure,

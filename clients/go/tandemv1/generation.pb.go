@@ -745,6 +745,128 @@ func (x *DetokenizeResponse) GetText() string {
 	return ""
 }
 
+type GetVocabularyRequest struct {
+	state         protoimpl.MessageState
+	sizeCache     protoimpl.SizeCache
+	unknownFields protoimpl.UnknownFields
+
+	// As in GenerateRequest.
+	Model string `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+}
+
+func (x *GetVocabularyRequest) Reset() {
+	*x = GetVocabularyRequest{}
+	if protoimpl.UnsafeEnabled {
+		mi := &file_tandem_v1_generation_proto_msgTypes[9]
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		ms.StoreMessageInfo(mi)
+	}
+}
+
+func (x *GetVocabularyRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetVocabularyRequest) ProtoMessage() {}
+
+func (x *GetVocabularyRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tandem_v1_generation_proto_msgTypes[9]
+	if protoimpl.UnsafeEnabled && x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetVocabularyRequest.ProtoReflect.Descriptor instead.
+func (*GetVocabularyRequest) Descriptor() ([]byte, []int) {
+	return file_tandem_v1_generation_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *GetVocabularyRequest) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+type GetVocabularyResponse struct {
+	state         protoimpl.MessageState
+	sizeCache     protoimpl.SizeCache
+	unknownFields protoimpl.UnknownFields
+
+	// By id: the bytes of each token in the middle of a text. They may hold part of a character.
+	Pieces          [][]byte `protobuf:"bytes,1,rep,name=pieces,proto3" json:"pieces,omitempty"`
+	SpecialTokenIds []int32  `protobuf:"varint,2,rep,packed,name=special_token_ids,json=specialTokenIds,proto3" json:"special_token_ids,omitempty"`
+	// Whether the space that opens a text is dropped.
+	StripsLeadingSpace bool `protobuf:"varint,3,opt,name=strips_leading_space,json=stripsLeadingSpace,proto3" json:"strips_leading_space,omitempty"`
+	// As in ProcessorInputs.
+	Fingerprint string `protobuf:"bytes,4,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
+}
+
+func (x *GetVocabularyResponse) Reset() {
+	*x = GetVocabularyResponse{}
+	if protoimpl.UnsafeEnabled {
+		mi := &file_tandem_v1_generation_proto_msgTypes[10]
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		ms.StoreMessageInfo(mi)
+	}
+}
+
+func (x *GetVocabularyResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetVocabularyResponse) ProtoMessage() {}
+
+func (x *GetVocabularyResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_tandem_v1_generation_proto_msgTypes[10]
+	if protoimpl.UnsafeEnabled && x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetVocabularyResponse.ProtoReflect.Descriptor instead.
+func (*GetVocabularyResponse) Descriptor() ([]byte, []int) {
+	return file_tandem_v1_generation_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *GetVocabularyResponse) GetPieces() [][]byte {
+	if x != nil {
+		return x.Pieces
+	}
+	return nil
+}
+
+func (x *GetVocabularyResponse) GetSpecialTokenIds() []int32 {
+	if x != nil {
+		return x.SpecialTokenIds
+	}
+	return nil
+}
+
+func (x *GetVocabularyResponse) GetStripsLeadingSpace() bool {
+	if x != nil {
+		return x.StripsLeadingSpace
+	}
+	return false
+}
+
+func (x *GetVocabularyResponse) GetFingerprint() string {
+	if x != nil {
+		return x.Fingerprint
+	}
+	return ""
+}
+
 type GetModelInfoRequest struct {
 	state         protoimpl.MessageState
 	sizeCache     protoimpl.SizeCache
@@ -757,7 +879,7 @@ type GetModelInfoRequest struct {
 func (x *GetModelInfoRequest) Reset() {
 	*x = GetModelInfoRequest{}
 	if protoimpl.UnsafeEnabled {
-		mi := &file_tandem_v1_generation_proto_msgTypes[9]
+		mi := &file_tandem_v1_generation_proto_msgTypes[11]
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		ms.StoreMessageInfo(mi)
 	}
@@ -770,7 +892,7 @@ func (x *GetModelInfoRequest) String() string {
 func (*GetModelInfoRequest) ProtoMessage() {}
 
 func (x *GetModelInfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tandem_v1_generation_proto_msgTypes[9]
+	mi := &file_tandem_v1_generation_proto_msgTypes[11]
 	if protoimpl.UnsafeEnabled && x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -783,7 +905,7 @@ func (x *GetModelInfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelInfoRequest.ProtoReflect.Descriptor instead.
 func (*GetModelInfoRequest) Descriptor() ([]byte, []int) {
-	return file_tandem_v1_generation_proto_rawDescGZIP(), []int{9}
+	return file_tandem_v1_generation_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GetModelInfoRequest) GetModel() string {
@@ -827,7 +949,7 @@ type GetModelInfoResponse struct {
 func (x *GetModelInfoResponse) Reset() {
 	*x = GetModelInfoResponse{}
 	if protoimpl.UnsafeEnabled {
-		mi := &file_tandem_v1_generation_proto_msgTypes[10]
+		mi := &file_tandem_v1_generation_proto_msgTypes[12]
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		ms.StoreMessageInfo(mi)
 	}
@@ -840,7 +962,7 @@ func (x *GetModelInfoResponse) String() string {
 func (*GetModelInfoResponse) ProtoMessage() {}
 
 func (x *GetModelInfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tandem_v1_generation_proto_msgTypes[10]
+	mi := &file_tandem_v1_generation_proto_msgTypes[12]
 	if protoimpl.UnsafeEnabled && x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -853,7 +975,7 @@ func (x *GetModelInfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelInfoResponse.ProtoReflect.Descriptor instead.
 func (*GetModelInfoResponse) Descriptor() ([]byte, []int) {
-	return file_tandem_v1_generation_proto_rawDescGZIP(), []int{10}
+	return file_tandem_v1_generation_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *GetModelInfoResponse) GetModel() string {
@@ -1005,7 +1127,7 @@ type EngineLoad struct {
 func (x *EngineLoad) Reset() {
 	*x = EngineLoad{}
 	if protoimpl.UnsafeEnabled {
-		mi := &file_tandem_v1_generation_proto_msgTypes[11]
+		mi := &file_tandem_v1_generation_proto_msgTypes[13]
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		ms.StoreMessageInfo(mi)
 	}
@@ -1018,7 +1140,7 @@ func (x *EngineLoad) String() string {
 func (*EngineLoad) ProtoMessage() {}
 
 func (x *EngineLoad) ProtoReflect() protoreflect.Message {
-	mi := &file_tandem_v1_generation_proto_msgTypes[11]
+	mi := &file_tandem_v1_generation_proto_msgTypes[13]
 	if protoimpl.UnsafeEnabled && x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1031,7 +1153,7 @@ func (x *EngineLoad) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EngineLoad.ProtoReflect.Descriptor instead.
 func (*EngineLoad) Descriptor() ([]byte, []int) {
-	return file_tandem_v1_generation_proto_rawDescGZIP(), []int{11}
+	return file_tandem_v1_generation_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *EngineLoad) GetRunningRequests() int32 {
@@ -1194,7 +1316,21 @@ var file_tandem_v1_generation_proto_rawDesc = []byte{
 	0x01, 0x28, 0x09, 0x52, 0x05, 0x6d, 0x6f, 0x64, 0x65, 0x6c, 0x22, 0x28, 0x0a, 0x12, 0x44, 0x65,
 	0x74, 0x6f, 0x6b, 0x65, 0x6e, 0x69, 0x7a, 0x65, 0x52, 0x65, 0x73, 0x70, 0x6f, 0x6e, 0x73, 0x65,
 	0x12, 0x12, 0x0a, 0x04, 0x74, 0x65, 0x78, 0x74, 0x18, 0x01, 0x20, 0x01, 0x28, 0x09, 0x52, 0x04,
-	0x74, 0x65, 0x78, 0x74, 0x22, 0x2b, 0x0a, 0x13, 0x47, 0x65, 0x74, 0x4d, 0x6f, 0x64, 0x65, 0x6c,
+	0x74, 0x65, 0x78, 0x74, 0x22, 0x2c, 0x0a, 0x14, 0x47, 0x65, 0x74, 0x56, 0x6f, 0x63, 0x61, 0x62,
+	0x75, 0x6c, 0x61, 0x72, 0x79, 0x52, 0x65, 0x71, 0x75, 0x65, 0x73, 0x74, 0x12, 0x14, 0x0a, 0x05,
+	0x6d, 0x6f, 0x64, 0x65, 0x6c, 0x18, 0x01, 0x20, 0x01, 0x28, 0x09, 0x52, 0x05, 0x6d, 0x6f, 0x64,
+	0x65, 0x6c, 0x22, 0xaf, 0x01, 0x0a, 0x15, 0x47, 0x65, 0x74, 0x56, 0x6f, 0x63, 0x61, 0x62, 0x75,
+	0x6c, 0x61, 0x72, 0x79, 0x52, 0x65, 0x73, 0x70, 0x6f, 0x6e, 0x73, 0x65, 0x12, 0x16, 0x0a, 0x06,
+	0x70, 0x69, 0x65, 0x63, 0x65, 0x73, 0x18, 0x01, 0x20, 0x03, 0x28, 0x0c, 0x52, 0x06, 0x70, 0x69,
+	0x65, 0x63, 0x65, 0x73, 0x12, 0x2a, 0x0a, 0x11, 0x73, 0x70, 0x65, 0x63, 0x69, 0x61, 0x6c, 0x5f,
+	0x74, 0x6f, 0x6b, 0x65, 0x6e, 0x5f, 0x69, 0x64, 0x73, 0x18, 0x02, 0x20, 0x03, 0x28, 0x05, 0x52,
+	0x0f, 0x73, 0x70, 0x65, 0x63, 0x69, 0x61, 0x6c, 0x54, 0x6f, 0x6b, 0x65, 0x6e, 0x49, 0x64, 0x73,
+	0x12, 0x30, 0x0a, 0x14, 0x73, 0x74, 0x72, 0x69, 0x70, 0x73, 0x5f, 0x6c, 0x65, 0x61, 0x64, 0x69,
+	0x6e, 0x67, 0x5f, 0x73, 0x70, 0x61, 0x63, 0x65, 0x18, 0x03, 0x20, 0x01, 0x28, 0x08, 0x52, 0x12,
+	0x73, 0x74, 0x72, 0x69, 0x70, 0x73, 0x4c, 0x65, 0x61, 0x64, 0x69, 0x6e, 0x67, 0x53, 0x70, 0x61,
+	0x63, 0x65, 0x12, 0x20, 0x0a, 0x0b, 0x66, 0x69, 0x6e, 0x67, 0x65, 0x72, 0x70, 0x72, 0x69, 0x6e,
+	0x74, 0x18, 0x04, 0x20, 0x01, 0x28, 0x09, 0x52, 0x0b, 0x66, 0x69, 0x6e, 0x67, 0x65, 0x72, 0x70,
+	0x72, 0x69, 0x6e, 0x74, 0x22, 0x2b, 0x0a, 0x13, 0x47, 0x65, 0x74, 0x4d, 0x6f, 0x64, 0x65, 0x6c,
 	0x49, 0x6e, 0x66, 0x6f, 0x52, 0x65, 0x71, 0x75, 0x65, 0x73, 0x74, 0x12, 0x14, 0x0a, 0x05, 0x6d,
 	0x6f, 0x64, 0x65, 0x6c, 0x18, 0x01, 0x20, 0x01, 0x28, 0x09, 0x52, 0x05, 0x6d, 0x6f, 0x64, 0x65,
 	0x6c, 0x22, 0xa4, 0x06, 0x0a, 0x14, 0x47, 0x65, 0x74, 0x4d, 0x6f, 0x64, 0x65, 0x6c, 0x49, 0x6e,
@@ -1274,7 +1410,7 @@ var file_tandem_v1_generation_proto_rawDesc = []byte{
 	0x0e, 0x54, 0x4f, 0x4f, 0x4c, 0x5f, 0x4d, 0x4f, 0x44, 0x45, 0x5f, 0x41, 0x55, 0x54, 0x4f, 0x10,
 	0x01, 0x12, 0x12, 0x0a, 0x0e, 0x54, 0x4f, 0x4f, 0x4c, 0x5f, 0x4d, 0x4f, 0x44, 0x45, 0x5f, 0x4e,
 	0x4f, 0x4e, 0x45, 0x10, 0x02, 0x12, 0x16, 0x0a, 0x12, 0x54, 0x4f, 0x4f, 0x4c, 0x5f, 0x4d, 0x4f,
-	0x44, 0x45, 0x5f, 0x52, 0x45, 0x51, 0x55, 0x49, 0x52, 0x45, 0x44, 0x10, 0x03, 0x32, 0xdd, 0x04,
+	0x44, 0x45, 0x5f, 0x52, 0x45, 0x51, 0x55, 0x49, 0x52, 0x45, 0x44, 0x10, 0x03, 0x32, 0xb1, 0x05,
 	0x0a, 0x11, 0x47, 0x65, 0x6e, 0x65, 0x72, 0x61, 0x74, 0x69, 0x6f, 0x6e, 0x53, 0x65, 0x72, 0x76,
 	0x69, 0x63, 0x65, 0x12, 0x43, 0x0a, 0x08, 0x47, 0x65, 0x6e, 0x65, 0x72, 0x61, 0x74, 0x65, 0x12,
 	0x1a, 0x2e, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x76, 0x31, 0x2e, 0x47, 0x65, 0x6e, 0x65,
@@ -1300,25 +1436,30 @@ var file_tandem_v1_generation_proto_rawDesc = []byte{
 	0x2e, 0x44, 0x65, 0x74, 0x6f, 0x6b, 0x65, 0x6e, 0x69, 0x7a, 0x65, 0x52, 0x65, 0x71, 0x75, 0x65,
 	0x73, 0x74, 0x1a, 0x1d, 0x2e, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x76, 0x31, 0x2e, 0x44,
 	0x65, 0x74, 0x6f, 0x6b, 0x65, 0x6e, 0x69, 0x7a, 0x65, 0x52, 0x65, 0x73, 0x70, 0x6f, 0x6e, 0x73,
-	0x65, 0x12, 0x3a, 0x0a, 0x05, 0x45, 0x6d, 0x62, 0x65, 0x64, 0x12, 0x17, 0x2e, 0x74, 0x61, 0x6e,
-	0x64, 0x65, 0x6d, 0x2e, 0x76, 0x31, 0x2e, 0x45, 0x6d, 0x62, 0x65, 0x64, 0x52, 0x65, 0x71, 0x75,
-	0x65, 0x73, 0x74, 0x1a, 0x18, 0x2e, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x76, 0x31, 0x2e,
-	0x45, 0x6d, 0x62, 0x65, 0x64, 0x52, 0x65, 0x73, 0x70, 0x6f, 0x6e, 0x73, 0x65, 0x12, 0x3d, 0x0a,
-	0x06, 0x52, 0x65, 0x72, 0x61, 0x6e, 0x6b, 0x12, 0x18, 0x2e, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d,
-	0x2e, 0x76, 0x31, 0x2e, 0x52, 0x65, 0x72, 0x61, 0x6e, 0x6b, 0x52, 0x65, 0x71, 0x75, 0x65, 0x73,
-	0x74, 0x1a, 0x19, 0x2e, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x76, 0x31, 0x2e, 0x52, 0x65,
-	0x72, 0x61, 0x6e, 0x6b, 0x52, 0x65, 0x73, 0x70, 0x6f, 0x6e, 0x73, 0x65, 0x12, 0x4f, 0x0a, 0x0c,
-	0x47, 0x65, 0x74, 0x4d, 0x6f, 0x64, 0x65, 0x6c, 0x49, 0x6e, 0x66, 0x6f, 0x12, 0x1e, 0x2e, 0x74,
-	0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x76, 0x31, 0x2e, 0x47, 0x65, 0x74, 0x4d, 0x6f, 0x64, 0x65,
-	0x6c, 0x49, 0x6e, 0x66, 0x6f, 0x52, 0x65, 0x71, 0x75, 0x65, 0x73, 0x74, 0x1a, 0x1f, 0x2e, 0x74,
-	0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x76, 0x31, 0x2e, 0x47, 0x65, 0x74, 0x4d, 0x6f, 0x64, 0x65,
-	0x6c, 0x49, 0x6e, 0x66, 0x6f, 0x52, 0x65, 0x73, 0x70, 0x6f, 0x6e, 0x73, 0x65, 0x42, 0x4a, 0x0a,
-	0x09, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x76, 0x31, 0x42, 0x0f, 0x47, 0x65, 0x6e, 0x65,
-	0x72, 0x61, 0x74, 0x69, 0x6f, 0x6e, 0x50, 0x72, 0x6f, 0x74, 0x6f, 0x50, 0x01, 0x5a, 0x1e, 0x74,
-	0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x65, 0x78, 0x61, 0x6d, 0x70, 0x6c, 0x65, 0x2f, 0x63, 0x6c,
-	0x69, 0x65, 0x6e, 0x74, 0x2f, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x76, 0x31, 0xaa, 0x02, 0x09,
-	0x54, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x56, 0x31, 0x62, 0x06, 0x70, 0x72, 0x6f, 0x74, 0x6f,
-	0x33,
+	0x65, 0x12, 0x52, 0x0a, 0x0d, 0x47, 0x65, 0x74, 0x56, 0x6f, 0x63, 0x61, 0x62, 0x75, 0x6c, 0x61,
+	0x72, 0x79, 0x12, 0x1f, 0x2e, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x76, 0x31, 0x2e, 0x47,
+	0x65, 0x74, 0x56, 0x6f, 0x63, 0x61, 0x62, 0x75, 0x6c, 0x61, 0x72, 0x79, 0x52, 0x65, 0x71, 0x75,
+	0x65, 0x73, 0x74, 0x1a, 0x20, 0x2e, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x76, 0x31, 0x2e,
+	0x47, 0x65, 0x74, 0x56, 0x6f, 0x63, 0x61, 0x62, 0x75, 0x6c, 0x61, 0x72, 0x79, 0x52, 0x65, 0x73,
+	0x70, 0x6f, 0x6e, 0x73, 0x65, 0x12, 0x3a, 0x0a, 0x05, 0x45, 0x6d, 0x62, 0x65, 0x64, 0x12, 0x17,
+	0x2e, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x76, 0x31, 0x2e, 0x45, 0x6d, 0x62, 0x65, 0x64,
+	0x52, 0x65, 0x71, 0x75, 0x65, 0x73, 0x74, 0x1a, 0x18, 0x2e, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d,
+	0x2e, 0x76, 0x31, 0x2e, 0x45, 0x6d, 0x62, 0x65, 0x64, 0x52, 0x65, 0x73, 0x70, 0x6f, 0x6e, 0x73,
+	0x65, 0x12, 0x3d, 0x0a, 0x06, 0x52, 0x65, 0x72, 0x61, 0x6e, 0x6b, 0x12, 0x18, 0x2e, 0x74, 0x61,
+	0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x76, 0x31, 0x2e, 0x52, 0x65, 0x72, 0x61, 0x6e, 0x6b, 0x52, 0x65,
+	0x71, 0x75, 0x65, 0x73, 0x74, 0x1a, 0x19, 0x2e, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x76,
+	0x31, 0x2e, 0x52, 0x65, 0x72, 0x61, 0x6e, 0x6b, 0x52, 0x65, 0x73, 0x70, 0x6f, 0x6e, 0x73, 0x65,
+	0x12, 0x4f, 0x0a, 0x0c, 0x47, 0x65, 0x74, 0x4d, 0x6f, 0x64, 0x65, 0x6c, 0x49, 0x6e, 0x66, 0x6f,
+	0x12, 0x1e, 0x2e, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x76, 0x31, 0x2e, 0x47, 0x65, 0x74,
+	0x4d, 0x6f, 0x64, 0x65, 0x6c, 0x49, 0x6e, 0x66, 0x6f, 0x52, 0x65, 0x71, 0x75, 0x65, 0x73, 0x74,
+	0x1a, 0x1f, 0x2e, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x76, 0x31, 0x2e, 0x47, 0x65, 0x74,
+	0x4d, 0x6f, 0x64, 0x65, 0x6c, 0x49, 0x6e, 0x66, 0x6f, 0x52, 0x65, 0x73, 0x70, 0x6f, 0x6e, 0x73,
+	0x65, 0x42, 0x4a, 0x0a, 0x09, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x76, 0x31, 0x42, 0x0f,
+	0x47, 0x65, 0x6e, 0x65, 0x72, 0x61, 0x74, 0x69, 0x6f, 0x6e, 0x50, 0x72, 0x6f, 0x74, 0x6f, 0x50,
+	0x01, 0x5a, 0x1e, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x65, 0x78, 0x61, 0x6d, 0x70, 0x6c,
+	0x65, 0x2f, 0x63, 0x6c, 0x69, 0x65, 0x6e, 0x74, 0x2f, 0x74, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x76,
+	0x31, 0xaa, 0x02, 0x09, 0x54, 0x61, 0x6e, 0x64, 0x65, 0x6d, 0x2e, 0x56, 0x31, 0x62, 0x06, 0x70,
+	0x72, 0x6f, 0x74, 0x6f, 0x33,
 }
 
 var (
@@ -1334,7 +1475,7 @@ func file_tandem_v1_generation_proto_rawDescGZIP() []byte {
 }
 
 var file_tandem_v1_generation_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_tandem_v1_generation_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_tandem_v1_generation_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_tandem_v1_generation_proto_goTypes = []interface{}{
 	(ToolMode)(0),                 // 0: tandem.v1.ToolMode
 	(*GenerateRequest)(nil),       // 1: tandem.v1.GenerateRequest
@@ -1346,62 +1487,66 @@ var file_tandem_v1_generation_proto_goTypes = []interface{}{
 	(*PreprocessResponse)(nil),    // 7: tandem.v1.PreprocessResponse
 	(*DetokenizeRequest)(nil),     // 8: tandem.v1.DetokenizeRequest
 	(*DetokenizeResponse)(nil),    // 9: tandem.v1.DetokenizeResponse
-	(*GetModelInfoRequest)(nil),   // 10: tandem.v1.GetModelInfoRequest
-	(*GetModelInfoResponse)(nil),  // 11: tandem.v1.GetModelInfoResponse
-	(*EngineLoad)(nil),            // 12: tandem.v1.EngineLoad
-	nil,                           // 13: tandem.v1.GetModelInfoResponse.RuntimeEntry
-	(*Prompt)(nil),                // 14: tandem.v1.Prompt
-	(*ProcessorInputs)(nil),       // 15: tandem.v1.ProcessorInputs
-	(*GenerationConfig)(nil),      // 16: tandem.v1.GenerationConfig
-	(*OutputOptions)(nil),         // 17: tandem.v1.OutputOptions
-	(*GenerateResponse)(nil),      // 18: tandem.v1.GenerateResponse
-	(*anypb.Any)(nil),             // 19: google.protobuf.Any
-	(Modality)(0),                 // 20: tandem.v1.Modality
-	(ModelTask)(0),                // 21: tandem.v1.ModelTask
-	(*EmbedRequest)(nil),          // 22: tandem.v1.EmbedRequest
-	(*RerankRequest)(nil),         // 23: tandem.v1.RerankRequest
-	(*EmbedResponse)(nil),         // 24: tandem.v1.EmbedResponse
-	(*RerankResponse)(nil),        // 25: tandem.v1.RerankResponse
+	(*GetVocabularyRequest)(nil),  // 10: tandem.v1.GetVocabularyRequest
+	(*GetVocabularyResponse)(nil), // 11: tandem.v1.GetVocabularyResponse
+	(*GetModelInfoRequest)(nil),   // 12: tandem.v1.GetModelInfoRequest
+	(*GetModelInfoResponse)(nil),  // 13: tandem.v1.GetModelInfoResponse
+	(*EngineLoad)(nil),            // 14: tandem.v1.EngineLoad
+	nil,                           // 15: tandem.v1.GetModelInfoResponse.RuntimeEntry
+	(*Prompt)(nil),                // 16: tandem.v1.Prompt
+	(*ProcessorInputs)(nil),       // 17: tandem.v1.ProcessorInputs
+	(*GenerationConfig)(nil),      // 18: tandem.v1.GenerationConfig
+	(*OutputOptions)(nil),         // 19: tandem.v1.OutputOptions
+	(*GenerateResponse)(nil),      // 20: tandem.v1.GenerateResponse
+	(*anypb.Any)(nil),             // 21: google.protobuf.Any
+	(Modality)(0),                 // 22: tandem.v1.Modality
+	(ModelTask)(0),                // 23: tandem.v1.ModelTask
+	(*EmbedRequest)(nil),          // 24: tandem.v1.EmbedRequest
+	(*RerankRequest)(nil),         // 25: tandem.v1.RerankRequest
+	(*EmbedResponse)(nil),         // 26: tandem.v1.EmbedResponse
+	(*RerankResponse)(nil),        // 27: tandem.v1.RerankResponse
 }
 var file_tandem_v1_generation_proto_depIdxs = []int32{
-	14, // 0: tandem.v1.GenerateRequest.prompt:type_name -> tandem.v1.Prompt
-	15, // 1: tandem.v1.GenerateRequest.inputs:type_name -> tandem.v1.ProcessorInputs
-	16, // 2: tandem.v1.GenerateRequest.config:type_name -> tandem.v1.GenerationConfig
-	14, // 3: tandem.v1.GenerateRequest.negative_prompt:type_name -> tandem.v1.Prompt
-	15, // 4: tandem.v1.GenerateRequest.negative_inputs:type_name -> tandem.v1.ProcessorInputs
-	17, // 5: tandem.v1.GenerateRequest.output:type_name -> tandem.v1.OutputOptions
+	16, // 0: tandem.v1.GenerateRequest.prompt:type_name -> tandem.v1.Prompt
+	17, // 1: tandem.v1.GenerateRequest.inputs:type_name -> tandem.v1.ProcessorInputs
+	18, // 2: tandem.v1.GenerateRequest.config:type_name -> tandem.v1.GenerationConfig
+	16, // 3: tandem.v1.GenerateRequest.negative_prompt:type_name -> tandem.v1.Prompt
+	17, // 4: tandem.v1.GenerateRequest.negative_inputs:type_name -> tandem.v1.ProcessorInputs
+	19, // 5: tandem.v1.GenerateRequest.output:type_name -> tandem.v1.OutputOptions
 	2,  // 6: tandem.v1.GenerateRequest.tool_choice:type_name -> tandem.v1.ToolChoice
 	0,  // 7: tandem.v1.ToolChoice.mode:type_name -> tandem.v1.ToolMode
 	1,  // 8: tandem.v1.GenerateBatchRequest.requests:type_name -> tandem.v1.GenerateRequest
-	16, // 9: tandem.v1.GenerateBatchRequest.config:type_name -> tandem.v1.GenerationConfig
-	18, // 10: tandem.v1.GenerateBatchResponse.response:type_name -> tandem.v1.GenerateResponse
+	18, // 9: tandem.v1.GenerateBatchRequest.config:type_name -> tandem.v1.GenerationConfig
+	20, // 10: tandem.v1.GenerateBatchResponse.response:type_name -> tandem.v1.GenerateResponse
 	5,  // 11: tandem.v1.GenerateBatchResponse.failure:type_name -> tandem.v1.Failure
-	19, // 12: tandem.v1.Failure.details:type_name -> google.protobuf.Any
-	14, // 13: tandem.v1.PreprocessRequest.prompt:type_name -> tandem.v1.Prompt
-	15, // 14: tandem.v1.PreprocessResponse.inputs:type_name -> tandem.v1.ProcessorInputs
-	20, // 15: tandem.v1.GetModelInfoResponse.modalities:type_name -> tandem.v1.Modality
-	16, // 16: tandem.v1.GetModelInfoResponse.defaults:type_name -> tandem.v1.GenerationConfig
-	13, // 17: tandem.v1.GetModelInfoResponse.runtime:type_name -> tandem.v1.GetModelInfoResponse.RuntimeEntry
-	12, // 18: tandem.v1.GetModelInfoResponse.load:type_name -> tandem.v1.EngineLoad
-	21, // 19: tandem.v1.GetModelInfoResponse.task:type_name -> tandem.v1.ModelTask
+	21, // 12: tandem.v1.Failure.details:type_name -> google.protobuf.Any
+	16, // 13: tandem.v1.PreprocessRequest.prompt:type_name -> tandem.v1.Prompt
+	17, // 14: tandem.v1.PreprocessResponse.inputs:type_name -> tandem.v1.ProcessorInputs
+	22, // 15: tandem.v1.GetModelInfoResponse.modalities:type_name -> tandem.v1.Modality
+	18, // 16: tandem.v1.GetModelInfoResponse.defaults:type_name -> tandem.v1.GenerationConfig
+	15, // 17: tandem.v1.GetModelInfoResponse.runtime:type_name -> tandem.v1.GetModelInfoResponse.RuntimeEntry
+	14, // 18: tandem.v1.GetModelInfoResponse.load:type_name -> tandem.v1.EngineLoad
+	23, // 19: tandem.v1.GetModelInfoResponse.task:type_name -> tandem.v1.ModelTask
 	1,  // 20: tandem.v1.GenerationService.Generate:input_type -> tandem.v1.GenerateRequest
 	1,  // 21: tandem.v1.GenerationService.GenerateStream:input_type -> tandem.v1.GenerateRequest
 	3,  // 22: tandem.v1.GenerationService.GenerateBatch:input_type -> tandem.v1.GenerateBatchRequest
 	6,  // 23: tandem.v1.GenerationService.Preprocess:input_type -> tandem.v1.PreprocessRequest
 	8,  // 24: tandem.v1.GenerationService.Detokenize:input_type -> tandem.v1.DetokenizeRequest
-	22, // 25: tandem.v1.GenerationService.Embed:input_type -> tandem.v1.EmbedRequest
-	23, // 26: tandem.v1.GenerationService.Rerank:input_type -> tandem.v1.RerankRequest
-	10, // 27: tandem.v1.GenerationService.GetModelInfo:input_type -> tandem.v1.GetModelInfoRequest
-	18, // 28: tandem.v1.GenerationService.Generate:output_type -> tandem.v1.GenerateResponse
-	18, // 29: tandem.v1.GenerationService.GenerateStream:output_type -> tandem.v1.GenerateResponse
-	4,  // 30: tandem.v1.GenerationService.GenerateBatch:output_type -> tandem.v1.GenerateBatchResponse
-	7,  // 31: tandem.v1.GenerationService.Preprocess:output_type -> tandem.v1.PreprocessResponse
-	9,  // 32: tandem.v1.GenerationService.Detokenize:output_type -> tandem.v1.DetokenizeResponse
-	24, // 33: tandem.v1.GenerationService.Embed:output_type -> tandem.v1.EmbedResponse
-	25, // 34: tandem.v1.GenerationService.Rerank:output_type -> tandem.v1.RerankResponse
-	11, // 35: tandem.v1.GenerationService.GetModelInfo:output_type -> tandem.v1.GetModelInfoResponse
-	28, // [28:36] is the sub-list for method output_type
-	20, // [20:28] is the sub-list for method input_type
+	10, // 25: tandem.v1.GenerationService.GetVocabulary:input_type -> tandem.v1.GetVocabularyRequest
+	24, // 26: tandem.v1.GenerationService.Embed:input_type -> tandem.v1.EmbedRequest
+	25, // 27: tandem.v1.GenerationService.Rerank:input_type -> tandem.v1.RerankRequest
+	12, // 28: tandem.v1.GenerationService.GetModelInfo:input_type -> tandem.v1.GetModelInfoRequest
+	20, // 29: tandem.v1.GenerationService.Generate:output_type -> tandem.v1.GenerateResponse
+	20, // 30: tandem.v1.GenerationService.GenerateStream:output_type -> tandem.v1.GenerateResponse
+	4,  // 31: tandem.v1.GenerationService.GenerateBatch:output_type -> tandem.v1.GenerateBatchResponse
+	7,  // 32: tandem.v1.GenerationService.Preprocess:output_type -> tandem.v1.PreprocessResponse
+	9,  // 33: tandem.v1.GenerationService.Detokenize:output_type -> tandem.v1.DetokenizeResponse
+	11, // 34: tandem.v1.GenerationService.GetVocabulary:output_type -> tandem.v1.GetVocabularyResponse
+	26, // 35: tandem.v1.GenerationService.Embed:output_type -> tandem.v1.EmbedResponse
+	27, // 36: tandem.v1.GenerationService.Rerank:output_type -> tandem.v1.RerankResponse
+	13, // 37: tandem.v1.GenerationService.GetModelInfo:output_type -> tandem.v1.GetModelInfoResponse
+	29, // [29:38] is the sub-list for method output_type
+	20, // [20:29] is the sub-list for method input_type
 	20, // [20:20] is the sub-list for extension type_name
 	20, // [20:20] is the sub-list for extension extendee
 	0,  // [0:20] is the sub-list for field type_name
@@ -1526,7 +1671,7 @@ func file_tandem_v1_generation_proto_init() {
 			}
 		}
 		file_tandem_v1_generation_proto_msgTypes[9].Exporter = func(v interface{}, i int) interface{} {
-			switch v := v.(*GetModelInfoRequest); i {
+			switch v := v.(*GetVocabularyRequest); i {
 			case 0:
 				return &v.state
 			case 1:
@@ -1538,7 +1683,7 @@ func file_tandem_v1_generation_proto_init() {
 			}
 		}
 		file_tandem_v1_generation_proto_msgTypes[10].Exporter = func(v interface{}, i int) interface{} {
-			switch v := v.(*GetModelInfoResponse); i {
+			switch v := v.(*GetVocabularyResponse); i {
 			case 0:
 				return &v.state
 			case 1:
@@ -1550,6 +1695,30 @@ func file_tandem_v1_generation_proto_init() {
 			}
 		}
 		file_tandem_v1_generation_proto_msgTypes[11].Exporter = func(v interface{}, i int) interface{} {
+			switch v := v.(*GetModelInfoRequest); i {
+			case 0:
+				return &v.state
+			case 1:
+				return &v.sizeCache
+			case 2:
+				return &v.unknownFields
+			default:
+				return nil
+			}
+		}
+		file_tandem_v1_generation_proto_msgTypes[12].Exporter = func(v interface{}, i int) interface{} {
+			switch v := v.(*GetModelInfoResponse); i {
+			case 0:
+				return &v.state
+			case 1:
+				return &v.sizeCache
+			case 2:
+				return &v.unknownFields
+			default:
+				return nil
+			}
+		}
+		file_tandem_v1_generation_proto_msgTypes[13].Exporter = func(v interface{}, i int) interface{} {
 			switch v := v.(*EngineLoad); i {
 			case 0:
 				return &v.state
@@ -1572,14 +1741,14 @@ func file_tandem_v1_generation_proto_init() {
 		(*GenerateBatchResponse_Response)(nil),
 		(*GenerateBatchResponse_Failure)(nil),
 	}
-	file_tandem_v1_generation_proto_msgTypes[10].OneofWrappers = []interface{}{}
+	file_tandem_v1_generation_proto_msgTypes[12].OneofWrappers = []interface{}{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: file_tandem_v1_generation_proto_rawDesc,
 			NumEnums:      1,
-			NumMessages:   13,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

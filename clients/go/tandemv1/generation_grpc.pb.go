@@ -24,6 +24,8 @@ type GenerationServiceClient interface {
 	// Needs no engine. The result can be stored, and sent to Generate or straight to an engine.
 	Preprocess(ctx context.Context, in *PreprocessRequest, opts ...grpc.CallOption) (*PreprocessResponse, error)
 	Detokenize(ctx context.Context, in *DetokenizeRequest, opts ...grpc.CallOption) (*DetokenizeResponse, error)
+	// Needs no engine. For callers that place tokens in a text themselves.
+	GetVocabulary(ctx context.Context, in *GetVocabularyRequest, opts ...grpc.CallOption) (*GetVocabularyResponse, error)
 	// One input that cannot be served fails the call, which names it.
 	Embed(ctx context.Context, in *EmbedRequest, opts ...grpc.CallOption) (*EmbedResponse, error)
 	Rerank(ctx context.Context, in *RerankRequest, opts ...grpc.CallOption) (*RerankResponse, error)
@@ -129,6 +131,15 @@ func (c *generationServiceClient) Detokenize(ctx context.Context, in *Detokenize
 	return out, nil
 }
 
+func (c *generationServiceClient) GetVocabulary(ctx context.Context, in *GetVocabularyRequest, opts ...grpc.CallOption) (*GetVocabularyResponse, error) {
+	out := new(GetVocabularyResponse)
+	err := c.cc.Invoke(ctx, "/tandem.v1.GenerationService/GetVocabulary", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *generationServiceClient) Embed(ctx context.Context, in *EmbedRequest, opts ...grpc.CallOption) (*EmbedResponse, error) {
 	out := new(EmbedResponse)
 	err := c.cc.Invoke(ctx, "/tandem.v1.GenerationService/Embed", in, out, opts...)
@@ -167,6 +178,8 @@ type GenerationServiceServer interface {
 	// Needs no engine. The result can be stored, and sent to Generate or straight to an engine.
 	Preprocess(context.Context, *PreprocessRequest) (*PreprocessResponse, error)
 	Detokenize(context.Context, *DetokenizeRequest) (*DetokenizeResponse, error)
+	// Needs no engine. For callers that place tokens in a text themselves.
+	GetVocabulary(context.Context, *GetVocabularyRequest) (*GetVocabularyResponse, error)
 	// One input that cannot be served fails the call, which names it.
 	Embed(context.Context, *EmbedRequest) (*EmbedResponse, error)
 	Rerank(context.Context, *RerankRequest) (*RerankResponse, error)
@@ -192,6 +205,9 @@ func (UnimplementedGenerationServiceServer) Preprocess(context.Context, *Preproc
 }
 func (UnimplementedGenerationServiceServer) Detokenize(context.Context, *DetokenizeRequest) (*DetokenizeResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method Detokenize not implemented")
+}
+func (UnimplementedGenerationServiceServer) GetVocabulary(context.Context, *GetVocabularyRequest) (*GetVocabularyResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method GetVocabulary not implemented")
 }
 func (UnimplementedGenerationServiceServer) Embed(context.Context, *EmbedRequest) (*EmbedResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method Embed not implemented")
@@ -311,6 +327,24 @@ func _GenerationService_Detokenize_Handler(srv interface{}, ctx context.Context,
 	return interceptor(ctx, in, info, handler)
 }
 
+func _GenerationService_GetVocabulary_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetVocabularyRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(GenerationServiceServer).GetVocabulary(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/tandem.v1.GenerationService/GetVocabulary",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(GenerationServiceServer).GetVocabulary(ctx, req.(*GetVocabularyRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _GenerationService_Embed_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(EmbedRequest)
 	if err := dec(in); err != nil {
@@ -380,6 +414,10 @@ var _GenerationService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Detokenize",
 			Handler:    _GenerationService_Detokenize_Handler,
+		},
+		{
+			MethodName: "GetVocabulary",
+			Handler:    _GenerationService_GetVocabulary_Handler,
 		},
 		{
 			MethodName: "Embed",

@@ -54,6 +54,17 @@ class GenerationServicer(GenerationServiceServicer):
         async with failures_as_statuses(context):
             return pb.DetokenizeResponse(text=await self._catalog.find(request.model).detokenize(request))
 
+    async def GetVocabulary(self, request: pb.GetVocabularyRequest, context: Context) -> pb.GetVocabularyResponse:
+        async with failures_as_statuses(context):
+            vocabulary = self._catalog.find(request.model).vocabulary
+            with self._server.admission.place(0):
+                return pb.GetVocabularyResponse(
+                    pieces=vocabulary.pieces,
+                    special_token_ids=sorted(vocabulary.special_ids),
+                    strips_leading_space=vocabulary.strips_leading_space,
+                    fingerprint=vocabulary.fingerprint,
+                )
+
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
         async with failures_as_statuses(context):
             info = self._catalog.info(request.model)

@@ -47,6 +47,8 @@ def test_a_real_model_without_an_engine():
         assert ids_of(front, chat={"messages": [USER]}) == templated(tokenizer, [USER])
         ids = tokenizer("ď🔥日本 <|im_end|>").input_ids
         assert stub(front).Detokenize(generation_pb2.DetokenizeRequest(token_ids=ids)).text == "ď🔥日本 "
+        pieces = stub(front).GetVocabulary(generation_pb2.GetVocabularyRequest()).pieces
+        assert b"".join(pieces[token] for token in ids).decode() == "ď🔥日本 <|im_end|>"
         with refused("prompt.chat.tools", "no place for tools"):
             preprocess(front, chat={"messages": [USER], "tools": [json.dumps(TOOL)]})
         assert not services.is_serving(front)

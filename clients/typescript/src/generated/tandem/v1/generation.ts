@@ -112,6 +112,21 @@ export interface DetokenizeResponse {
   text: string;
 }
 
+export interface GetVocabularyRequest {
+  /** As in GenerateRequest. */
+  model: string;
+}
+
+export interface GetVocabularyResponse {
+  /** By id: the bytes of each token in the middle of a text. They may hold part of a character. */
+  pieces: Uint8Array[];
+  specialTokenIds: number[];
+  /** Whether the space that opens a text is dropped. */
+  stripsLeadingSpace: boolean;
+  /** As in ProcessorInputs. */
+  fingerprint: string;
+}
+
 export interface GetModelInfoRequest {
   /** As in GenerateRequest. */
   model: string;
@@ -940,6 +955,166 @@ export const DetokenizeResponse: MessageFns<DetokenizeResponse> = {
   },
 };
 
+function createBaseGetVocabularyRequest(): GetVocabularyRequest {
+  return { model: "" };
+}
+
+export const GetVocabularyRequest: MessageFns<GetVocabularyRequest> = {
+  encode(message: GetVocabularyRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.model !== "") {
+      writer.uint32(10).string(message.model);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): GetVocabularyRequest {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseGetVocabularyRequest();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.model = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<GetVocabularyRequest>): GetVocabularyRequest {
+    return GetVocabularyRequest.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<GetVocabularyRequest>): GetVocabularyRequest {
+    const message = createBaseGetVocabularyRequest();
+    message.model = object.model ?? "";
+    return message;
+  },
+};
+
+function createBaseGetVocabularyResponse(): GetVocabularyResponse {
+  return { pieces: [], specialTokenIds: [], stripsLeadingSpace: false, fingerprint: "" };
+}
+
+export const GetVocabularyResponse: MessageFns<GetVocabularyResponse> = {
+  encode(message: GetVocabularyResponse, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    for (const v of message.pieces) {
+      writer.uint32(10).bytes(v!);
+    }
+    if (message.specialTokenIds.length !== 0) {
+      writer.uint32(18).fork();
+      for (const v of message.specialTokenIds) {
+        writer.int32(v);
+      }
+      writer.join();
+    }
+    if (message.stripsLeadingSpace !== false) {
+      writer.uint32(24).bool(message.stripsLeadingSpace);
+    }
+    if (message.fingerprint !== "") {
+      writer.uint32(34).string(message.fingerprint);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): GetVocabularyResponse {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseGetVocabularyResponse();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.pieces.push(reader.bytes());
+            continue;
+          }
+          case 2: {
+            if (tag === 16) {
+              message.specialTokenIds.push(reader.int32());
+
+              continue;
+            }
+
+            if (tag === 18) {
+              const end2 = reader.uint32() + reader.pos;
+              while (reader.pos < end2) {
+                message.specialTokenIds.push(reader.int32());
+              }
+
+              continue;
+            }
+
+            break;
+          }
+          case 3: {
+            if (tag !== 24) {
+              break;
+            }
+
+            message.stripsLeadingSpace = reader.bool();
+            continue;
+          }
+          case 4: {
+            if (tag !== 34) {
+              break;
+            }
+
+            message.fingerprint = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<GetVocabularyResponse>): GetVocabularyResponse {
+    return GetVocabularyResponse.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<GetVocabularyResponse>): GetVocabularyResponse {
+    const message = createBaseGetVocabularyResponse();
+    message.pieces = object.pieces?.map((e) => e) || [];
+    message.specialTokenIds = object.specialTokenIds?.map((e) => e) || [];
+    message.stripsLeadingSpace = object.stripsLeadingSpace ?? false;
+    message.fingerprint = object.fingerprint ?? "";
+    return message;
+  },
+};
+
 function createBaseGetModelInfoRequest(): GetModelInfoRequest {
   return { model: "" };
 }
@@ -1581,6 +1756,17 @@ export const GenerationServiceService = {
     responseSerialize: (value: DetokenizeResponse): Buffer => Buffer.from(DetokenizeResponse.encode(value).finish()),
     responseDeserialize: (value: Buffer): DetokenizeResponse => DetokenizeResponse.decode(value),
   },
+  /** Needs no engine. For callers that place tokens in a text themselves. */
+  getVocabulary: {
+    path: "/tandem.v1.GenerationService/GetVocabulary" as const,
+    requestStream: false as const,
+    responseStream: false as const,
+    requestSerialize: (value: GetVocabularyRequest): Buffer => Buffer.from(GetVocabularyRequest.encode(value).finish()),
+    requestDeserialize: (value: Buffer): GetVocabularyRequest => GetVocabularyRequest.decode(value),
+    responseSerialize: (value: GetVocabularyResponse): Buffer =>
+      Buffer.from(GetVocabularyResponse.encode(value).finish()),
+    responseDeserialize: (value: Buffer): GetVocabularyResponse => GetVocabularyResponse.decode(value),
+  },
   /** One input that cannot be served fails the call, which names it. */
   embed: {
     path: "/tandem.v1.GenerationService/Embed" as const,
@@ -1620,6 +1806,8 @@ export interface GenerationServiceServer extends UntypedServiceImplementation {
   /** Needs no engine. The result can be stored, and sent to Generate or straight to an engine. */
   preprocess: handleUnaryCall<PreprocessRequest, PreprocessResponse>;
   detokenize: handleUnaryCall<DetokenizeRequest, DetokenizeResponse>;
+  /** Needs no engine. For callers that place tokens in a text themselves. */
+  getVocabulary: handleUnaryCall<GetVocabularyRequest, GetVocabularyResponse>;
   /** One input that cannot be served fails the call, which names it. */
   embed: handleUnaryCall<EmbedRequest, EmbedResponse>;
   rerank: handleUnaryCall<RerankRequest, RerankResponse>;
@@ -1688,6 +1876,22 @@ export interface GenerationServiceClient extends Client {
     metadata: Metadata,
     options: Partial<CallOptions>,
     callback: (error: ServiceError | null, response: DetokenizeResponse) => void,
+  ): ClientUnaryCall;
+  /** Needs no engine. For callers that place tokens in a text themselves. */
+  getVocabulary(
+    request: GetVocabularyRequest,
+    callback: (error: ServiceError | null, response: GetVocabularyResponse) => void,
+  ): ClientUnaryCall;
+  getVocabulary(
+    request: GetVocabularyRequest,
+    metadata: Metadata,
+    callback: (error: ServiceError | null, response: GetVocabularyResponse) => void,
+  ): ClientUnaryCall;
+  getVocabulary(
+    request: GetVocabularyRequest,
+    metadata: Metadata,
+    options: Partial<CallOptions>,
+    callback: (error: ServiceError | null, response: GetVocabularyResponse) => void,
   ): ClientUnaryCall;
   /** One input that cannot be served fails the call, which names it. */
   embed(
