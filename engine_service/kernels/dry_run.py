@@ -10,6 +10,7 @@ from engine_service.kernels.layout import LayerCache, LayerState
 from engine_service.kernels.operands import Activation, Linear, Norm, check_width
 from engine_service.kernels.paging import PagedRows
 from engine_service.kernels.recurrence import Convolution, Scan
+from engine_service.kernels.terms import RowTerms
 
 
 class DryRun(Kernels):
@@ -31,6 +32,12 @@ class DryRun(Kernels):
         for part in layer.parts:
             check_width(self.product(x, part, norm, None), (layer if layer.gated else part).out_features)
         return x.new_empty(len(x), layer.out_features)
+
+    def finish(self, products: Tensor, layer: Linear, residual: Tensor | None) -> Tensor:
+        return products.new_empty(len(products), layer.out_features)
+
+    def adapt(self, y: Tensor, x: Tensor, terms: RowTerms) -> Tensor:
+        return y
 
     def choose(self, logits: Tensor, router: Router) -> Tensor:
         return logits.new_empty(len(logits), 2 * router.routing.chosen)

@@ -5,6 +5,7 @@ which a backend records once and replays. Norms, activations, residual sums and 
 not operators of their own, so that each backend can fuse them.
 """
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -18,6 +19,7 @@ from engine_service.kernels.operands import Activation, Linear, Norm
 from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.kernels.quantized import Matrix, dense, stack, stored_alike
 from engine_service.kernels.recurrence import Convolution, Scan
+from engine_service.kernels.terms import RowTerms
 
 # A forward pass: hidden rows in, hidden rows out.
 Layers = Callable[["Kernels", Tensor, PagedRows], Tensor]
@@ -104,6 +106,31 @@ class Kernels(ABC):
     def join_parts(self, x: Tensor, layer: Linear, norm: Norm | None) -> Tensor:
         results = [self.product(x, part, norm, None) for part in layer.parts]
         return results[0] * results[1] if layer.gated else torch.cat(results, dim=1)
+
+    def unfinished(self, layer: Linear) -> Linear:
+        """The same weights and bias, with no activation, gating or sum over ranks: `finish` does the first two."""
+        return dataclasses.replace(
+            layer,
+            out_features=layer.out_features * (2 if layer.gated else 1),
+            activation=Activation.NONE,
+            gated=False,
+            was_gated=layer.gated,
+            rank=None,
+            parts=tuple(map(self.unfinished, layer.parts)),
+            sites=(),
+        )
+
+    @abstractmethod
+    def finish(self, products: Tensor, layer: Linear, residual: Tensor | None) -> Tensor:
+        """What `product` would have made of the results of `unfinished(layer)`."""
+
+    @abstractmethod
+    def adapt(self, y: Tensor, x: Tensor, terms: RowTerms) -> Tensor:
+        """Applies each row's terms to y, in place. x is what y was made from: rows, or the ids of tokens."""
+
+    def term_type(self, stored: torch.dtype) -> torch.dtype:
+        """The type in which `adapt` reads matrices that are stored as float32, float16 or bfloat16."""
+        return self.dtype
 
     def logits(self, x: Tensor, head: Linear, norm: Norm | None = None) -> Tensor:
         """As `linear`, but always float32."""

@@ -68,6 +68,9 @@ _ROW_FIELDS = (
     "state_reads",
     "state_writes",
     "wanted",
+    # The slot of each row's adapter, or zero; and the same for each of the rows that are `wanted`.
+    "adapters",
+    "wanted_adapters",
 )
 
 
@@ -117,6 +120,6 @@ class RowBuffers:
             self._uploaded.record()
 
     def rows(self, count: int) -> PagedRows:
-        names = self.fields.keys() - {"tokens", "wanted", "tables"}
+        names = self.fields.keys() - {"tokens", "wanted", "adapters", "wanted_adapters", "tables"}
         per_row = {name: self.fields[name][..., :count] for name in names}
         return PagedRows(self.layout, self.pool, self.fields["tables"], state_places=self._state_places, **per_row)

@@ -31,6 +31,10 @@ class Stack(ABC):
     def embed(self, ids: Tensor) -> Tensor:
         """Returns new rows, which the caller may overwrite."""
 
+    def with_kernels(self, kernels: Kernels) -> "Stack":
+        """The same weights, embedded by other kernels of their backend. Only a stack that has this takes adapters."""
+        raise NotImplementedError
+
     def embed_media(self, data: NDArray[Any]) -> Tensor:
         assert self.media_tower is not None
         return self.media_tower(data)

@@ -96,13 +96,13 @@ def _load_router(weights: Weights, name: str, count: int, routing: Routing) -> R
         raise weights.refusal(f"its {count} experts cannot form {groups} groups, of which a token keeps {kept}")
     if not 1 <= routing.chosen <= (eligible := count // groups * kept):
         raise weights.refusal(f"a token cannot choose {routing.chosen} of {eligible} experts")
-    weight = weights.tensor(f"{name}.weight")
+    shape = weights.matrix(f"{name}.weight").shape
     bias = weights.floats(f"{name}.bias") if f"{name}.bias" in weights else None
     vectors = [each for each in (bias, routing.correction, routing.expert_scales) if each is not None]
-    if weight.shape[:-1] != (count,) or any(each.shape != (count,) for each in vectors):
+    if shape[:-1] != (count,) or any(each.shape != (count,) for each in vectors):
         raise weights.refusal(f"{weights.prefix}{name} is not for the {count} experts of its config.json")
     # Like a table, it is never rounded: that would send tokens to other experts.
-    return Router(weights.kernels.pack_embedding(weight), bias, routing)
+    return Router(weights.unrounded_linear(name), bias, routing)
 
 
 def _load_experts(weights: Weights, names: Names, count: int, size: int, neurons: Neurons) -> Experts:

@@ -16,7 +16,7 @@ from engine_service.kernels.operands import Activation, Linear, Norm
 from engine_service.kernels.paging import PagedRows
 from engine_service.kernels.quantized import Matrix, dense
 from engine_service.models.base import Stack
-from engine_service.weights.reader import Weights
+from engine_service.weights.reader import Weights, as_embedding_of
 
 
 class Block(Protocol):
@@ -42,6 +42,9 @@ class BlockStack(Stack):
             return torch.zeros(len(ids), self.width, dtype=self.kernels.dtype, device=ids.device)
         rows = self.kernels.embed(self.embedding, ids)
         return rows if self.embedding_scale == 1 else rows * self.embedding_scale
+
+    def with_kernels(self, kernels: Kernels) -> Stack:
+        return dataclasses.replace(self, kernels=kernels)
 
     def add_positions(self, hidden: Tensor, positions: Tensor) -> Tensor:
         return hidden if self.positions is None else hidden + self.positions.index_select(0, positions)
@@ -71,7 +74,7 @@ class Decoder(BlockStack):
     def cap_logits(self, cap: float | None) -> None:
         """Makes them cap * tanh(x / cap). The last norm and the head must have no bias."""
         if cap and self.last_norm is not None:
-            self.last_norm = dataclasses.replace(self.last_norm, weight=self.last_norm.weight / cap)
+            self.last_norm = self.last_norm.reweighted(self.last_norm.weight / cap, 1 / cap)
             self.head, self.logit_scale = dataclasses.replace(self.head, activation=Activation.TANH), cap
 
     def logits(self, ops: Kernels, hidden: Tensor) -> Tensor:
@@ -134,4 +137,4 @@ def embeddings_and_head(
             if separate.shape != table.shape:
                 raise weights.refusal(f"the shape of its {stack}'s embeddings does not match its config.json")
             embeddings[stack] = weights.kernels.pack_embedding(separate)
-    return embeddings, head
+    return {stack: as_embedding_of(f"{stack}.embed_tokens", each) for stack, each in embeddings.items()}, head

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine_service.kernels.attention import Attention
 from engine_service.kernels.cpu import ops, panels, quantized_panels, recurrence
+from engine_service.kernels.cpu.adapt import adapt_op, finish_op
 from engine_service.kernels.cpu.attention import attention_op
 from engine_service.kernels.cpu.build import load_library, reads_faster_from_many_places
 from engine_service.kernels.cpu.experts import choose_op, experts_op, native_experts
@@ -22,6 +23,7 @@ from engine_service.kernels.operands import Activation, Linear, Norm, check_widt
 from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.kernels.quantized import Matrix, Quantized, as_int8
 from engine_service.kernels.recurrence import Convolution, Scan
+from engine_service.kernels.terms import RowTerms
 
 
 class CpuKernels(Kernels):
@@ -72,6 +74,20 @@ class CpuKernels(Kernels):
     def join_parts(self, x: Tensor, layer: Linear, norm: Norm | None) -> Tensor:
         check_width(x, layer.in_features)
         return self._call(ops.part_ops(layer, norm), x, layer.out_features)
+
+    def finish(self, products: Tensor, layer: Linear, residual: Tensor | None) -> Tensor:
+        if layer.activation == Activation.NONE and not layer.gated and residual is None:
+            return products
+        return self._call([finish_op(layer)], products, layer.out_features, residual)
+
+    def adapt(self, y: Tensor, x: Tensor, terms: RowTerms) -> Tensor:
+        gathers = not x.is_floating_point()
+        inputs = x.float()[:, None] if gathers else x
+        return self._call([adapt_op(terms, y.shape[1], gathers=gathers)], inputs, y.shape[1], output=y)
+
+    def term_type(self, stored: torch.dtype) -> torch.dtype:
+        """Decoding waits for these matrices to come from memory, so a lossy precision halves them too."""
+        return torch.bfloat16 if self.is_lossy and stored == torch.float32 else stored
 
     def choose(self, logits: Tensor, router: Router) -> Tensor:
         return self._call([choose_op(router)], logits, 2 * router.routing.chosen)
@@ -143,8 +159,9 @@ class CpuKernels(Kernels):
         self, operators: list[ctypes.Structure], x: Tensor, width: int, residual: Tensor | None = None, **others: Tensor
     ) -> Tensor:
         check_width(residual, width)
-        output = x.new_empty(x.shape[0], width)
-        activations = {"input": x.contiguous(), "output": output} | {name: others[name].contiguous() for name in others}
+        activations = {"input": x.contiguous()} | {name: others[name].contiguous() for name in others}
+        # An operator that works in place is given its output.
+        output = activations.setdefault("output", x.new_empty(x.shape[0], width))
         if residual is not None:
             activations["residual"] = residual.contiguous()
         if any(value.dtype != torch.float32 or value.ndim != 2 for value in activations.values()):

@@ -17,7 +17,7 @@ class LinearOp(Structure):
         (c_int64, "kind"),
         (c_void_p, "input output residual weight bias order routines"),
         (c_int64, "inputs outputs panels chunks stripe_bytes panel_bytes chunk_bytes layout activation gated"),
-        (c_int64, "output_width first_output scales_output"),
+        (c_int64, "output_width first_output scales_output parts_halves"),
         (NormFields, "norm"),
     )
 
@@ -51,6 +51,7 @@ def linear_op(layer: Linear, norm: Norm | None) -> Structure:
         output_width=layer.out_features,
         activation=layer.activation,
         gated=layer.gated,
+        parts_halves=layer.was_gated,
         norm=norm_fields(norm),
     )
     if isinstance(layout, QuantizedLayout):

@@ -18,6 +18,8 @@ class Kind(IntEnum):
     SCAN = 5
     CHOOSE = 6
     EXPERTS = 7
+    ADAPT = 8
+    FINISH = 9
 
 
 def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:

@@ -10,6 +10,7 @@ from engine_service.kernels.attention import Attention
 from engine_service.kernels.cuda import attention as paged
 from engine_service.kernels.cuda import experts as grouped
 from engine_service.kernels.cuda import kv_store, packed, products, recurrence, rowwise
+from engine_service.kernels.cuda.adapt import adapt
 from engine_service.kernels.cuda.graphs import GraphedStep
 from engine_service.kernels.experts import Experts, Neurons, Router, StoredExpert
 from engine_service.kernels.interface import Kernels, Layers, Step
@@ -18,6 +19,7 @@ from engine_service.kernels.operands import Activation, Linear, Norm
 from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.kernels.quantized import Matrix, as_int8
 from engine_service.kernels.recurrence import Convolution, Scan
+from engine_service.kernels.terms import RowTerms
 
 
 class CudaKernels(Kernels):
@@ -73,6 +75,12 @@ class CudaKernels(Kernels):
             logits = torch.mm(x, head.weight.T, out_dtype=torch.float32)
             logits = logits if head.bias is None else logits.add_(head.bias)
         return rowwise.finish(logits, head, None)
+
+    def finish(self, products: Tensor, layer: Linear, residual: Tensor | None) -> Tensor:
+        return rowwise.finish(products, layer, residual)
+
+    def adapt(self, y: Tensor, x: Tensor, terms: RowTerms) -> Tensor:
+        return adapt(y.contiguous(), x.contiguous(), terms, self.dtype)
 
     def choose(self, logits: Tensor, router: Router) -> Tensor:
         return grouped.choose(logits, router)

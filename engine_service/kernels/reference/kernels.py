@@ -13,8 +13,10 @@ from engine_service.kernels.paging import PagedRows
 from engine_service.kernels.recurrence import Convolution, Scan
 from engine_service.kernels.reference import attention as paged
 from engine_service.kernels.reference import recurrence
+from engine_service.kernels.reference.adapt import adapt
 from engine_service.kernels.reference.experts import choose, fire
 from engine_service.kernels.reference.rowwise import ACTIVATIONS, normalize
+from engine_service.kernels.terms import RowTerms
 
 
 class ReferenceKernels(Kernels):
@@ -25,7 +27,13 @@ class ReferenceKernels(Kernels):
 
     def product(self, x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None) -> Tensor:
         y = F.linear(x if norm is None else self.normalize(x, norm), layer.weight, layer.bias)
-        activation = ACTIVATIONS[layer.activation]
+        return self.finish(y, layer, residual)
+
+    def adapt(self, y: Tensor, x: Tensor, terms: RowTerms) -> Tensor:
+        return adapt(y, x, terms)
+
+    def finish(self, products: Tensor, layer: Linear, residual: Tensor | None) -> Tensor:
+        y, activation = products, ACTIVATIONS[layer.activation]
         y = activation(y[:, : layer.out_features]) * y[:, layer.out_features :] if layer.gated else activation(y)
         return y if residual is None else residual + y
 

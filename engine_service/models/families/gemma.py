@@ -78,4 +78,4 @@ def load_decoder(weights: Weights, body: Weights) -> Decoder:
 
 def _norm(config: Any, weights: Weights, name: str) -> Norm:
     """Gemma stores each weight less one."""
-    return Norm(weights.floats(f"{name}.weight") + 1, config.rms_norm_eps)
+    return weights.norm(name, config.rms_norm_eps, offset=1.0)

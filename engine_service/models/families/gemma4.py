@@ -25,7 +25,7 @@ from engine_service.models.mixture import Mixture, Names
 from engine_service.models.registry import family
 from engine_service.models.rotary import rotation_table
 from engine_service.models.stacks import Decoder, check_layer_types, decoder_of
-from engine_service.weights.reader import Weights
+from engine_service.weights.reader import Weights, as_embedding_of
 
 
 class SelfAttention:
@@ -225,7 +225,9 @@ def _with_layer_inputs(decoder: Gemma4Decoder, config: Any, body: Weights) -> De
     return DecoderWithLayerInputs(
         **vars(decoder) | {"width": config.hidden_size + table.shape[1]},
         # Only the first rank embeds.
-        layer_embedding=body.kernels.pack_embedding(table[:1] if body.shard.rank else table),
+        layer_embedding=as_embedding_of(
+            "embed_tokens_per_layer", body.kernels.pack_embedding(table[:1] if body.shard.rank else table)
+        ),
         projection=body.unsplit().linear("per_layer_model_projection"),
         projection_norm=Norm(weight, config.rms_norm_eps * config.hidden_size, groups=layers),
     )

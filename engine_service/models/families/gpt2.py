@@ -1,6 +1,5 @@
 """GPT-2."""
 
-import re
 from typing import Any
 
 from torch import Tensor
@@ -9,29 +8,15 @@ from engine_service.kernels.attention import Attention
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.paging import PagedRows
-from engine_service.kernels.quantized import Matrix
 from engine_service.models.activations import activation_named
 from engine_service.models.base import Model
 from engine_service.models.registry import family
 from engine_service.models.stacks import decoder_of
-from engine_service.weights.reader import Shard, Weights
-
-_FUSED = re.compile(r"(.*c_attn)\.([qkv])(\.weight|\.bias)")
+from engine_service.weights.reader import Weights
 
 
 class _Projections(Weights):
-    """A block's tensors as other families store them: [outputs, inputs], with c_attn in three parts."""
-
-    def __contains__(self, name: str) -> bool:
-        return super().__contains__(_FUSED.sub(r"\1\3", name))
-
-    def matrix(self, name: str) -> Matrix:
-        stored = super().matrix(_FUSED.sub(r"\1\3", name))
-        # A quantized matrix always has its blocks along the inputs.
-        if isinstance(stored, Tensor) and stored.ndim == 2:
-            stored = stored.T
-        fused = _FUSED.fullmatch(name)
-        return stored[Shard("qkv".index(fused[2]), 3).part(len(stored), 3)] if fused else stored
+    is_transposed = True
 
 
 class Block:
@@ -42,7 +27,8 @@ class Block:
         if config.scale_attn_by_inverse_layer_idx:
             scale /= index + 1
         self.attention_norm = weights.norm("ln_1", eps, centered=True)
-        self.qkv = weights.linear("attn.c_attn.q", "attn.c_attn.k", "attn.c_attn.v", split=heads)
+        parts = weights.projection("attn.c_attn").split([config.n_embd] * 3)
+        self.qkv = weights.stacked([part.own(weights.shard, heads) for part in parts])
         self.attention = Attention(LayerCache(own_heads, head_dim), own_heads, scale)
         self.output = weights.joining_linear("attn.c_proj", split=heads)
 

@@ -22,7 +22,7 @@ class _SkipsPads(BlockStack):
     pad_id: int
 
     def add_positions(self, hidden: Tensor, positions: Tensor) -> Tensor:
-        is_pad = (hidden == self.embed(torch.full_like(positions[:1], self.pad_id))).all(1)
+        is_pad = (hidden == self.embed(torch.full_like(positions, self.pad_id))).all(1)
         return torch.where(is_pad[:, None], hidden, super().add_positions(hidden, self._counted(positions, is_pad)))
 
     def _counted(self, positions: Tensor, is_pad: Tensor) -> Tensor:

@@ -96,7 +96,7 @@ class SharedMixture:
             neurons=Neurons(activation),
         )
         self.shared = Mlp(weights.under("shared_expert"), config.shared_expert_intermediate_size, activation)
-        self.shared_gate = weights.kernels.pack_embedding(weights.tensor("shared_expert_gate.weight"))
+        self.shared_gate = weights.unrounded_linear("shared_expert_gate")
 
     def forward(self, ops: Kernels, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         x = x if norm is None else ops.normalize(x, norm)
@@ -155,4 +155,4 @@ def _by_kind(weights: Weights, name: str, sizes: list[int], units: int) -> list[
 
 def _norm(config: Any, weights: Weights, name: str) -> Norm:
     """Each weight is stored less one."""
-    return Norm(weights.floats(f"{name}.weight") + 1, config.rms_norm_eps)
+    return weights.norm(name, config.rms_norm_eps, offset=1.0)

@@ -1,6 +1,5 @@
 """T5, Flan-T5 and mT5."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -63,7 +62,7 @@ def load(weights: Weights) -> Model:
     )
     last_norm = weights.norm("decoder.final_layer_norm", config.layer_norm_epsilon)
     if config.model_type == "t5" and config.scale_decoder_outputs:
-        last_norm = dataclasses.replace(last_norm, weight=last_norm.weight * config.d_model**-0.5)
+        last_norm = last_norm.reweighted(last_norm.weight * config.d_model**-0.5, config.d_model**-0.5)
     decoder = Decoder(
         kernels=weights.kernels,
         width=config.d_model,

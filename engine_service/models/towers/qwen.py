@@ -1,5 +1,6 @@
 """Qwen2.5-VL, Qwen3-VL and Qwen3.5: patches a few frames deep, which are then merged in small squares."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -85,6 +86,11 @@ class Deepstack(Stack):
 
     def embed(self, ids: Tensor) -> Tensor:
         return F.pad(self._text.embed(ids), (0, self.width - self.hidden_size))
+
+    def with_kernels(self, kernels: Kernels) -> Stack:
+        stack = Deepstack(dataclasses.replace(self._text, kernels=kernels), self._depths)
+        stack.media_tower = self.media_tower
+        return stack
 
     def forward(self, ops: Kernels, hidden: Tensor, rows: PagedRows) -> Tensor:
         size = self.hidden_size

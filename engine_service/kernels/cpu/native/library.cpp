@@ -1,4 +1,5 @@
 // The entry points. A program is a list of operators, run in one call that never touches Python.
+#include "adapt.h"
 #include "attention.h"
 #include "experts.h"
 #include "linear.h"
@@ -35,6 +36,8 @@ void tandem_run(const void* const* ops, int count, int rows) {
   for (int i = 0; i < count && rows > 0; i++) {
     switch (*static_cast<const Kind*>(ops[i])) {
       case LINEAR: linear(*static_cast<const LinearOp*>(ops[i]), next_linear(ops, i + 1, count), rows, *workers); break;
+      case ADAPT: adapt(*static_cast<const AdaptOp*>(ops[i]), rows, *workers); break;
+      case FINISH: finish(*static_cast<const FinishOp*>(ops[i]), rows, *workers); break;
       case CHOOSE: choose(*static_cast<const ChooseOp*>(ops[i]), rows, *workers); break;
       case EXPERTS: experts(*static_cast<const ExpertsOp*>(ops[i]), next_linear(ops, i + 1, count), rows, *workers); break;
       case NORMALIZE: normalize(*static_cast<const NormalizeOp*>(ops[i]), rows, *workers); break;

@@ -11,11 +11,12 @@ constexpr int64_t BAND_BYTES = 512 * 1024;
 
 // A panel's results go to a line or two of each row, which no processor foresees. They arrive during the products.
 inline void fetch_rows(const LinearOp& op, float* output, int64_t first_row, int rows, int panel) {
-  int width = op.gated ? LANES : 2 * LANES;
+  int width = op.gated || op.parts_halves ? LANES : 2 * LANES;
   for (int r = 0; r < rows; r++) {
     int64_t start = (first_row + r) * op.output_width + op.first_output + panel * width;
     for (int64_t at = start; at < start + width; at += 64 / sizeof(float)) {
       __builtin_prefetch(output + at, 1);
+      if (op.parts_halves) __builtin_prefetch(output + at + op.outputs / 2, 1);
       if (op.residual) __builtin_prefetch(op.residual + at);
     }
   }
@@ -27,6 +28,7 @@ inline void finish_rows(const LinearOp& op, float* output, const Floats (*sums)[
   int vectors = op.gated ? 1 : 2;
   for (int half = 0; half < vectors; half++) {
     int64_t column = (panel * vectors + half) * LANES, count = op.outputs - column;
+    if (op.parts_halves) column = half * (op.outputs / 2) + panel * LANES, count = op.outputs / 2 - panel * LANES;
     for (int r = 0; r < rows && count > 0; r++) {
       int64_t at = (first_row + r) * op.output_width + op.first_output + column;
       Floats y = activate(sums[r][half] + bias[half], op.activation);

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-enum Kind : int64_t { LINEAR, NORMALIZE, ATTENTION, COMBINE, CONVOLVE, SCAN, CHOOSE, EXPERTS };
+enum Kind : int64_t { LINEAR, NORMALIZE, ATTENTION, COMBINE, CONVOLVE, SCAN, CHOOSE, EXPERTS, ADAPT, FINISH };
 enum Activation : int64_t { NO_ACTIVATION, RELU, SILU, GELU, GELU_TANH, TANH, SIGMOID, RELU_SQUARED };
 enum WeightLayout : int64_t { FLOAT32, FLOAT16, BFLOAT16, INT8, BFLOAT16_DOT, QUANTIZED };
 
@@ -32,6 +32,8 @@ struct LinearOp {
   int64_t gated;
   // A part of a projection fills some columns of its output, or multiplies what an earlier part left there.
   int64_t output_width, first_output, scales_output;
+  // The weight is packed as gated, but the output gets all of its gates and then all of its values.
+  int64_t parts_halves;
   Norm norm;
 };
 
