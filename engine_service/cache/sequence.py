@@ -43,6 +43,10 @@ class Sequence:
     def belongs_to(self, owner: Owner) -> bool:
         return self in owner.members
 
+    @property
+    def is_released(self) -> bool:
+        return self not in self._owner.members
+
     def append(self, token: int) -> None:
         self.tokens.append(token)
 
@@ -68,7 +72,7 @@ class Sequence:
         self.rewind(0)
 
     def release(self) -> None:
-        if self not in self._owner.members:
+        if self.is_released:
             return
         del self._owner.members[self]
         self.rewind(0)

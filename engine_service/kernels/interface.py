@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from engine_service.device.selector import Selector
 from engine_service.kernels.attention import Attention
 from engine_service.kernels.experts import Experts, Neurons, Router, StoredExpert
 from engine_service.kernels.layout import LayerCache
@@ -43,6 +44,7 @@ class Kernels(ABC):
     threads: int = 1
     # What `compile` makes.
     compiles_to: str = "eager"
+    selector: Selector = Selector()
 
     def pack(
         self, weight: Matrix, bias: Tensor | None = None, activation: Activation = Activation.NONE, gated: bool = False

@@ -1,15 +1,20 @@
-"""The engine's loop. A step is launched on the device, and then its tokens are collected."""
+"""The engine's loop: a model's step, the selection of tokens from its logits, and then the strategies.
+
+On a device that answers late, a step is launched before the tokens of the one before it are collected. Those tokens
+go from the selection into the step on the device, and until they are collected a placeholder stands for each.
+"""
 
 import contextlib
 import gc
 import queue
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from engine_service.cache.sequence import Sequence
 from engine_service.loop.task import Report, Task
 from engine_service.plugins.checks import check_work
 from engine_service.request.forward import Forward, OutOfCapacity
@@ -26,6 +31,10 @@ from tandem.errors import RequestError
 _IDLE_SECONDS = 5.0
 
 
+class _Launched(NamedTuple):
+    logits: Tensor | None
+
+
 class Engine:
     """`submit`, `cancel` and `stop` may be called from any thread. All else happens on the one that calls `run`."""
 
@@ -38,6 +47,9 @@ class Engine:
         self._tasks: set[Task] = set()
         # The tasks that have logits, and wait for tokens to be selected from them.
         self._selecting: dict[Task, Item] = {}
+        self._selector = resources.main.kernels.selector
+        # The selection that the device is working on.
+        self._in_flight: Selection[Task] | None = None
         self._reports: list[Report] = []
         self._stopped = False
         # A step makes thousands of short-lived objects and no cycles, so frequent collections find nothing.
@@ -55,93 +67,123 @@ class Engine:
     def run(self) -> None:
         with torch.inference_mode():
             while not self._stopped:
-                if not self._tasks:
+                if not self._tasks and not self._in_flight:
                     self._wait()
                 self.step()
 
     def step(self) -> None:
         while not self._inbox.empty():
             self._inbox.get()()
-        self._collect(self._launch())
+        ahead, placeheld = self._run_ahead()
+        plan, started = self.scheduler.plan(), time.monotonic()
+        launched = None if plan is None else self._launch_model(plan, ahead)
+        # A GPU has its work by now, and what follows may wait for it.
+        self._flush()
+        for sequence in placeheld:
+            sequence.tokens.pop()
+        resumed = self._collect()
+        if plan is not None and launched is not None:
+            self._advance(plan, started)
+            self._hand_out(plan, launched.logits, resumed)
+        while self.scheduler.oversized:
+            task = self.scheduler.oversized.pop()
+            if task in self._tasks and task not in resumed:
+                self._resume(task, OutOfCapacity())
+        while self._selecting:
+            items, self._selecting = self._selecting, {}
+            self._in_flight = Selection(items, self._selector)
+            if self._may_collect_late(items):
+                break
+            self._collect()
         if not self.scheduler.running:
             self._flush()
 
-    def _launch(self) -> Selection[Task]:
-        """Gives the device a step of a model, and the selection of tokens from its logits."""
-        plan = self.scheduler.plan()
-        if plan is not None:
-            self._launch_model(plan)
-        else:
-            self._flush()
-        while self.scheduler.oversized:
-            self._resume(self.scheduler.oversized.pop(), OutOfCapacity())
-        return self._launch_selection()
+    def _may_collect_late(self, items: Collection[Task]) -> bool:
+        """Tasks whose strategy must see the token then miss a step, so they have to be the fewer."""
+        return self._selector.answers_late and 2 * sum(task.may_run_ahead for task in items) >= len(items)
 
-    def _collect(self, selection: Selection[Task]) -> None:
-        """Waits for the tokens, and lets each strategy go on until it needs the model again."""
-        while selection:
-            for task, answer in selection.collect():
-                if task.extend is None or isinstance(answer, BaseException):
-                    self._resume(task, answer)
-                else:
-                    self._extend(task, task.extend, answer[0])
-            selection = self._launch_selection()
+    def _run_ahead(self) -> tuple[Tensor | None, list[Sequence]]:
+        """Asks for the next step of the tasks that will most likely go on. Returns the tokens, and who awaits one."""
+        if self._in_flight is None:
+            return None, []
+        tokens, places = self._in_flight.tokens_ahead()
+        placeheld = []
+        for task, place in places.items():
+            if task.extend is not None and task.may_run_ahead and task in self._tasks:
+                sequences = task.extend.branch.sequences
+                sequences[0].tokens.append(-1 - place)
+                task.want(sequences, 1)
+                placeheld += sequences
+        return tokens, placeheld
 
-    def _launch_selection(self) -> Selection[Task]:
-        items, self._selecting = self._selecting, {}
-        return Selection(items)
-
-    def _launch_model(self, plan: Plan[Task]) -> None:
-        started = time.monotonic()
+    def _launch_model(self, plan: Plan[Task], ahead: Tensor | None) -> _Launched | None:
         try:
-            logits = self._runners[plan.lane].launch(plan.chunks, before_wait=self._flush)
+            return _Launched(self._runners[plan.lane].launch(plan.chunks, self._flush, ahead))
         except torch.AcceleratorError:
             raise
         except MediaError as failure:
             # The others are planned again.
             owner = next(share.job for share in plan.shares if failure.sequence.belongs_to(share.job.sequences))
-            return self._fail(owner, failure.error)
+            self._fail(owner, failure.error)
         except Exception as error:
             for share in plan.shares:
                 self._fail(share.job, error)
-            return
-        # A GPU has its work by now, and a strategy that is resumed may wait for it.
-        self._flush()
+        return None
+
+    def _collect(self) -> set[Task]:
+        """Waits for the tokens in flight. Returns the tasks whose strategy was resumed, or that have ended."""
+        selection, self._in_flight, resumed = self._in_flight, None, set()
+        for task, answer in selection.collect() if selection else ():
+            if task not in self._tasks:
+                resumed.add(task)
+            elif task.extend is None or isinstance(answer, BaseException):
+                self._resume(task, answer)
+                resumed.add(task)
+            elif not self._extend(task, task.extend, answer[0]):
+                resumed.add(task)
+        return resumed
+
+    def _advance(self, plan: Plan[Task], started: float) -> None:
         self.steps += 1
         for chunk in plan.chunks:
-            chunk.sequence.advance(chunk.end)
+            # One that ran ahead may have ended with the token before.
+            if not chunk.sequence.is_released:
+                chunk.sequence.advance(chunk.end)
         if plan.lane is self.resources.main.lane:
             self.resources.host.load = len(plan.chunks)
         for share in plan.shares:
             if share.job.prefilled_at is None:
                 share.job.note_prefill(started, is_done=share.ends_wait)
-        if logits is not None:
-            self._hand_out(plan, logits)
 
-    def _hand_out(self, plan: Plan[Task], logits: Tensor) -> None:
+    def _hand_out(self, plan: Plan[Task], logits: Tensor | None, resumed: set[Task]) -> None:
+        """Those in `resumed` ran ahead in vain."""
         row = 0
         for share in plan.shares:
             task = share.job
-            if share.logits and task.extend is not None:
-                self._selecting[task] = Item(task.extend, logits, first=row, count=1)
-            elif share.logits:
-                task.logits.append(logits[row : row + share.logits])
-                if share.ends_wait:
-                    self._resume(task, task.take_logits())
+            if logits is not None and share.logits and task not in resumed:
+                if task.extend is not None:
+                    self._select(task, Item(task.extend, logits, row, 1, owns_logits=not task.is_custom))
+                else:
+                    task.logits.append(logits[row : row + share.logits])
+                    if share.ends_wait:
+                        self._resume(task, task.take_logits())
             row += share.logits
 
-    def _extend(self, task: Task, work: Extend, choice: Choice) -> None:
-        """Sends the token and asks for the next, as the task's strategy would have."""
+    def _extend(self, task: Task, work: Extend, choice: Choice) -> bool:
+        """Sends the token and asks for the next, as the task's strategy would have. Returns whether it did ask."""
         try:
             goes_on = work.take(choice.token, choice.logprobs)
             if goes_on and task.is_custom:
                 check_work(work, task.request)
         except Exception as error:
-            return self._resume(task, error)
-        if not goes_on:
-            return self._resume(task, None)
-        task.want(task.wanted, 1)
-        self._report_progress(task)
+            self._resume(task, error)
+            return False
+        if goes_on:
+            task.want(work.branch.sequences, 1)
+            self._report_progress(task)
+        else:
+            self._resume(task, None)
+        return goes_on
 
     def _resume(self, task: Task, answer: Any) -> None:
         """Gives the strategy its answer, or raises it there, and files what the strategy asks for next."""
@@ -162,7 +204,11 @@ class Engine:
             task.want(work.sequences, work.keep)
             self._report_progress(task)
         else:
-            self._selecting[task] = Item.of(work)
+            self._select(task, Item.of(work))
+
+    def _select(self, task: Task, item: Item) -> None:
+        task.rest()
+        self._selecting[task] = item
 
     def _wait(self) -> None:
         try:
@@ -176,8 +222,6 @@ class Engine:
         self._tasks.add(task)
         self.scheduler.add(task)
         self._resume(task, None)
-        # The scheduler takes only tasks that wait for a model, and a plugin may begin with a selection.
-        self._collect(self._launch_selection())
 
     def _fail(self, task: Task, error: BaseException) -> None:
         self._end(task)
@@ -190,6 +234,7 @@ class Engine:
             with contextlib.suppress(Exception):
                 task.steps.close()
             self.scheduler.remove(task)
+            self._selecting.pop(task, None)
 
     def _report_progress(self, task: Task) -> None:
         if task.request.unsent or task.request.unsent_prompt_logprobs:

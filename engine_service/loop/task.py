@@ -48,6 +48,12 @@ class Task(Job):
         self.started_at: float | None = None
         self.prefilled_at: float | None = None
 
+    @property
+    def may_run_ahead(self) -> bool:
+        """Whether its next step may be launched before its token is known. A plugin might look at the placeholder."""
+        work = self.extend
+        return work is not None and not self.is_custom and len(work.branch.tokens) + 1 < work.request.lengths.most
+
     def evict(self) -> None:
         super().evict()
         self.logits = []

@@ -3,12 +3,13 @@
 from engine_service.cache.sequence import Sequence
 from engine_service.output.stream import FinishReason, Logprobs, Output
 from engine_service.request.grammar import Grammar
+from engine_service.request.past import Past
 
 
 class Branch:
     """The tokens generated so far, with all the state that must follow them when they fork."""
 
-    __slots__ = ("grammar", "index", "sequences", "tokens", "ungoverned")
+    __slots__ = ("grammar", "index", "past", "sequences", "tokens", "ungoverned")
 
     def __init__(self, sequences: list[Sequence], grammar: Grammar | None, ungoverned: int) -> None:
         # The prompt's sequence and, under guidance, the negative prompt's.
@@ -19,6 +20,8 @@ class Branch:
         self.ungoverned = ungoverned
         # Which of the request's random streams this branch draws from.
         self.index = 0
+        # Kept by the request's rules, which bring it up to date when they need it.
+        self.past: Past | None = None
 
     def append(self, token: int) -> None:
         """Accepts a token. If it is the one drafted here, what was computed for it is kept."""
@@ -54,7 +57,7 @@ class Branch:
     def fork(self, index: int = 0) -> "Branch":
         grammar = None if self.grammar is None else self.grammar.fork()
         twin = Branch([sequence.fork() for sequence in self.sequences], grammar, self.ungoverned)
-        twin.tokens, twin.index = self.tokens.copy(), index
+        twin.tokens, twin.index, twin.past = self.tokens.copy(), index, self.past and self.past.fork()
         return twin
 
     def release(self) -> None:

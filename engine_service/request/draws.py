@@ -23,6 +23,10 @@ class Draws:
     def uniform(self, output: int, position: int) -> float:
         return (self._bits(output, position) >> 40) / 2**24
 
+    def happens(self, output: int, position: int, chance: float) -> bool:
+        """Independent of the draw that picks the token at the same place."""
+        return (_scramble(self._bits(output, position)) >> 11) / 2**53 < chance
+
     def exponentials(self, position: int, like: Tensor) -> Tensor:
         generator = torch.Generator(like.device).manual_seed(self._bits(0, position) >> 1)
         return torch.empty_like(like).exponential_(generator=generator)

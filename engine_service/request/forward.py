@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from engine_service.cache.sequence import Sequence
+from engine_service.device.transfer import rows_at
 
 
 class Work:
@@ -39,4 +40,7 @@ class Logits(NamedTuple):
     negative: Tensor | None = None
 
     def rows(self, index: slice | list[int]) -> "Logits":
-        return Logits(self.values[index], None if self.negative is None else self.negative[index])
+        def of(logits: Tensor) -> Tensor:
+            return rows_at(logits, index) if isinstance(index, list) else logits[index]
+
+        return Logits(of(self.values), None if self.negative is None else of(self.negative))

@@ -86,12 +86,18 @@ class Request:
 
     @cached_property
     def rules(self) -> Rules:
-        return Rules(self.options, self.lengths, self.prompt)
+        return Rules(self.options, self.lengths, self.prompt, self.host.vocabulary.pieces)
 
     @cached_property
     def edits_scores(self) -> bool:
         """Whether any processor runs before the sampling ones."""
         return bool(self.rules.are_active or self.grammar or self.early_processors or self.processors)
+
+    @cached_property
+    def edits_in_place(self) -> bool:
+        """Whether it edits scores, and has no use for the logits as the model gave them."""
+        shown = self.output_options
+        return self.edits_scores and (shown.logprobs is None or shown.processed_logprobs)
 
     @cached_property
     def chooses_ahead(self) -> bool:

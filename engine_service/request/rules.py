@@ -1,13 +1,17 @@
 """Works out, on the host, what a request's processors do to one row. `processing` applies that to the batch."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from engine_service.cache.prompt import Prompt
+from engine_service.device.tally import Penalties, Tally
 from engine_service.options.options import Ids, Options
 from engine_service.options.resolve import Lengths
+from engine_service.request.branch import Branch
+from engine_service.request.past import Past
+from engine_service.request.repeats import Dry, Ngrams
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -28,27 +32,40 @@ class _Continuations:
 
 
 class Rules:
-    def __init__(self, options: Options, lengths: Lengths, prompt: Prompt) -> None:
+    """Making them reads the whole prompt, which is best done away from the engine's loop."""
+
+    def __init__(self, options: Options, lengths: Lengths, prompt: Prompt, pieces: Sequence[bytes]) -> None:
         self._options, self._lengths = options, lengths
-        self._prompt_length = len(prompt.tokens) if prompt.has_ids else 0
+        ids = prompt.tokens if prompt.has_ids else []
+        self._prompt_length = len(ids)
         # For a model with no encoder, transformers takes the prompt as the encoder's input.
         source = prompt.source or prompt
         self.source_ids = source.tokens if source.has_ids else []
         self._biases = _Continuations(options.sequence_bias)
-        banned = [ids for ids in options.bad_words_ids if len(ids) > 1 or ids[0] not in options.eos_token_id]
-        if size := options.encoder_no_repeat_ngram_size:
-            banned += [tuple(self.source_ids[start : start + size]) for start in range(len(self.source_ids) - size + 1)]
-        self._banned = _Continuations((ids, 0.0) for ids in banned)
+        banned = [each for each in options.bad_words_ids if len(each) > 1 or each[0] not in options.eos_token_id]
+        self._banned = _Continuations((each, 0.0) for each in banned)
         self.forces_first = bool(options.forced_bos_token_id) and self._prompt_length == 1
-        self.are_active = bool(
+
+        self.penalties = Penalties(options.repetition_penalty, options.presence_penalty, options.frequency_penalty)
+        self.source_penalties = Penalties(1 / options.encoder_repetition_penalty)
+        self.source_tally = Tally(self.source_ids) if options.encoder_repetition_penalty != 1 else None
+        self._start = self._first_past(ids, pieces)
+        # Whether it has rules beside the penalties and the n-grams, which are the commonest.
+        self.has_others = bool(
             (lengths.least and options.eos_token_id)
-            or options.repetition_penalty != 1
-            or options.encoder_repetition_penalty != 1
-            or any((options.sequence_bias, banned, options.no_repeat_ngram_size))
-            or any((options.presence_penalty, options.frequency_penalty, options.exponential_decay_length_penalty))
+            or any((options.sequence_bias, banned, self.source_tally, self._start.dry))
             or any((options.suppress_tokens, options.begin_suppress_tokens, options.remove_invalid_values))
-            or any((options.forced_bos_token_id, options.forced_eos_token_id))
+            or any((options.forced_bos_token_id, options.forced_eos_token_id, options.exponential_decay_length_penalty))
         )
+        self.are_active = bool(self.has_others or self._start.tally or self._start.ngrams)
+
+    def past_of(self, branch: Branch) -> Past:
+        past = branch.past
+        if past is None or past.owner is not self._start.owner or past.generated > len(branch.tokens):
+            past = branch.past = self._start.fork()
+        for token in branch.tokens[past.generated :]:
+            past.add(token)
+        return past
 
     def biases(self, history: list[int]) -> dict[int, float]:
         totals: dict[int, float] = {}
@@ -59,18 +76,10 @@ class Rules:
             totals |= found | shared
         return totals
 
-    def openai_penalties(self, generated: list[int]) -> dict[int, float]:
-        presence, frequency = self._options.presence_penalty, self._options.frequency_penalty
-        if not presence and not frequency:
-            return {}
-        return {token: -(presence + frequency * count) for token, count in Counter(generated).items()}
-
     def banned(self, history: list[int]) -> list[int]:
         tokens = [token for found in self._banned.after(history) for token in found]
         if len(history) - self._prompt_length < self._lengths.least:
             tokens += self._options.eos_token_id
-        if 0 < (size := self._options.no_repeat_ngram_size) <= len(history):
-            tokens += _repeats(history, size)
         return tokens
 
     def forced(self, history: list[int]) -> Ids:
@@ -95,11 +104,13 @@ class Rules:
             options.suppress_tokens + options.begin_suppress_tokens if generated == begin else options.suppress_tokens
         )
 
-
-def _repeats(history: list[int], size: int) -> list[int]:
-    """The tokens that would complete an n-gram that the history holds already."""
-    if size == 1:
-        return history
-    prefix, last = history[1 - size :], history[-1]
-    ends = (end for end in range(size - 1, len(history)) if history[end - 1] == last)
-    return [history[end] for end in ends if history[end + 1 - size : end] == prefix]
+    def _first_past(self, ids: list[int], pieces: Sequence[bytes]) -> Past:
+        options, tally, ngrams = self._options, None, []
+        if self.penalties != Penalties():
+            tally = Tally(ids if options.repetition_penalty != 1 else ())
+        if size := options.no_repeat_ngram_size:
+            ngrams.append(Ngrams(size, ids, ids, learns=True))
+        if size := options.encoder_no_repeat_ngram_size:
+            ngrams.append(Ngrams(size, self.source_ids, ids, learns=False))
+        dry = Dry(options, pieces, ids) if options.dry_multiplier and options.dry_penalty_last_n else None
+        return Past(object(), ids, 0, tally, ngrams, dry)

@@ -10,6 +10,7 @@ from torch import Tensor
 from engine_service.cache.lane import Lane
 from engine_service.cache.prompt import Prompt, Span
 from engine_service.cache.sequence import Sequence
+from engine_service.device.transfer import upload
 from engine_service.models.base import Stack
 from engine_service.scheduling.plan import Chunk
 
@@ -42,7 +43,7 @@ class Embedder:
             row += chunk.end - chunk.start
         hidden = self._stack.add_positions(hidden, positions)
         for row, types in typed:
-            hidden[row : row + len(types)] += self._stack.embed(tokens.new_tensor(types))
+            hidden[row : row + len(types)] += self._stack.embed(upload(types, tokens, tokens.dtype))
         return hidden
 
     def _fill_spans(self, hidden: Tensor, chunk: Chunk) -> None:

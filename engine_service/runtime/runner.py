@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from engine_service.cache.lane import Lane
@@ -20,14 +21,20 @@ class Runner:
         attentions = stack.dry_run().attentions
         self._queries_a_head = max((each.heads // each.cache.kv_heads for each in attentions), default=1)
 
-    def launch(self, chunks: list[Chunk], before_wait: Callable[[], None] = lambda: None) -> Tensor | None:
+    def launch(
+        self, chunks: list[Chunk], before_wait: Callable[[], None] = lambda: None, ahead: Tensor | None = None
+    ) -> Tensor | None:
         """Returns the logits of the rows that asked for them, in order. A GPU has yet to compute them.
 
         `before_wait` is called before anything that keeps this thread for long: media, and a CPU's kernels.
+        A token of -1 - n stands for `ahead[n]`, which the host has not seen yet.
         """
         fields = self._buffers.fields
         rows, wanted = pack(chunks, self._buffers, lambda rows: self._kernels.tile_rows(self._queries_a_head, rows))
-        hidden = self._embedder.embed(chunks, fields["tokens"][:rows], fields["positions"][:rows], before_wait)
+        tokens = fields["tokens"][:rows]
+        if ahead is not None:
+            tokens.copy_(torch.where(tokens < 0, ahead[(-1 - tokens).clamp_(min=0)], tokens))
+        hidden = self._embedder.embed(chunks, tokens, fields["positions"][:rows], before_wait)
         if not hidden.is_cuda:
             before_wait()
         hidden = self._step(hidden)

@@ -7,7 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine_service.output.scores import best
+from engine_service.device.selector import Selector
+from engine_service.device.transfer import column_of
 from engine_service.request.draws import TorchDraws
 from engine_service.request.work import Choice
 from engine_service.sampling.grouping import Group, process
@@ -16,18 +17,19 @@ from engine_service.sampling.logprobs import GroupLogprobs
 from tandem.errors import FieldError
 
 
-def choose(items: list[Item]) -> list[Reader]:
+def choose(items: list[Item], selector: Selector) -> list[Reader]:
     logits = join_logits(items)
-    return [reader for group in process(logits, items, ranked=False) for reader in _choose(group, logits)]
+    groups = process(logits, items, selector, ranked=False)
+    return [reader for group in groups for reader in _choose(group, logits, selector)]
 
 
-def guess(items: list[Item]) -> list[Reader]:
+def guess(items: list[Item], selector: Selector) -> list[Reader]:
     def answer(probabilities: NDArray[Any], tokens: NDArray[Any]) -> None:
         pairs = list(zip(tokens.tolist(), probabilities.tolist(), strict=True))
         for item in items:
             item.answer = pairs[item.start : item.end]
 
-    return [Reader(items, answer, best(join_logits(items).softmax(-1)))]
+    return [Reader(items, answer, selector.best(join_logits(items).softmax(-1)))]
 
 
 def no_token(score: float) -> FieldError:
@@ -38,12 +40,12 @@ def no_token(score: float) -> FieldError:
     return FieldError("config", "the logits processors forbid every token")
 
 
-def _choose(group: Group, logits: Tensor) -> list[Reader]:
-    peaks, columns = (group.scores.amax(-1), _draw(group)) if group.samples else best(group.scores)
+def _choose(group: Group, logits: Tensor, selector: Selector) -> list[Reader]:
+    peaks, columns = (group.scores.amax(-1), _draw(group, selector)) if group.samples else selector.best(group.scores)
     logprobs = GroupLogprobs(group, logits, columns[:, None])
 
     def answer(peak_array: NDArray[Any], token_array: NDArray[Any]) -> None:
-        tokens = token_array[:, 0].tolist()
+        tokens = token_array.tolist()
         choices = list(map(Choice, tokens, logprobs.of_each(tokens)))
         row = 0
         for item in group.items:
@@ -55,10 +57,11 @@ def _choose(group: Group, logits: Tensor) -> list[Reader]:
                     item.error = item.error or no_token(lowest)
         group.use_up_draws()
 
-    return [*logprobs.readers, Reader(group.items, answer, (peaks, group.token_at(columns[:, None])))]
+    chosen = group.token_at(columns[:, None])[:, 0]
+    return [*logprobs.readers, Reader(group.items, answer, (peaks, chosen), chosen)]
 
 
-def _draw(group: Group) -> Tensor:
+def _draw(group: Group, selector: Selector) -> Tensor:
     probabilities = group.scores.softmax(-1)
     races, uniforms = [], []
     for item in group.items:
@@ -69,13 +72,12 @@ def _draw(group: Group) -> Tensor:
             outputs = max(work.request.options.num_return_sequences, max(indexes) + 1)
             races.append(draws.race(outputs, probabilities.shape[1])[indexes])
         else:
-            for branch in work.branches:
-                uniforms += [[draws.uniform(branch.index, len(branch.tokens) + ahead)] for ahead in range(work.depth)]
+            uniforms += [draws.uniform(*place) for place in item.places()]
     if races:
-        return best(probabilities / torch.cat(races))[1]
+        return selector.best(probabilities / torch.cat(races))[1]
     cumulative = probabilities.cumsum(-1)
-    columns = torch.searchsorted(cumulative, cumulative.new_tensor(uniforms) * cumulative[:, -1:], right=True)
+    columns = torch.searchsorted(cumulative, column_of(uniforms, cumulative) * cumulative[:, -1:], right=True)
     columns = columns.clamp_(max=cumulative.shape[1] - 1)
     # Rounding in the sums must never select a token that was removed.
     possible = probabilities.gather(1, columns)[:, 0] > 0
-    return torch.where(possible, columns[:, 0], best(probabilities)[1])
+    return torch.where(possible, columns[:, 0], selector.best(probabilities)[1])

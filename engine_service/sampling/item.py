@@ -29,6 +29,16 @@ class Item:
     # Set if this request has failed. Its rows stay in the batch, and their results are dropped.
     error: BaseException | None = None
     answer: Any = None
+    # Whether no strategy has seen its logits, so that the processors may change them in place, and whether they have.
+    owns_logits: bool = False
+    is_processed: bool = False
+
+    def places(self) -> list[tuple[int, int]]:
+        """For each row, the output and the position that its random draws belong to."""
+        branches = self.work.branches
+        return [
+            (each.index, len(each.tokens) + ahead) for each in branches for ahead in range(self.count // len(branches))
+        ]
 
     @staticmethod
     def of(work: Work) -> "Item":
@@ -58,3 +68,5 @@ class Reader(NamedTuple):
     items: list[Item]
     use: Callable[..., None]
     tensors: tuple[Tensor, ...]
+    # The token of each of the items' rows, if this is what chooses them.
+    tokens: Tensor | None = None

@@ -5,7 +5,9 @@ from typing import Any
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine_service.output.scores import alternatives, top_in_order
+from engine_service.device.reductions import top_in_order
+from engine_service.device.transfer import rows_at, upload
+from engine_service.output.scores import alternatives
 from engine_service.output.stream import Logprobs
 from engine_service.sampling.grouping import Group
 from engine_service.sampling.item import Reader
@@ -41,13 +43,14 @@ class GroupLogprobs:
                 counts += [asked.logprobs] * item.count
         if not items:
             return
+        asking = upload(rows, logits)
         if processed:
-            logprobs, places = group.scores[rows].log_softmax(-1), columns[rows]
+            logprobs, places = group.scores[asking].log_softmax(-1), columns[asking]
         else:
-            logprobs, places = logits[batch_rows].log_softmax(-1), group.token_at(columns)[rows]
+            logprobs, places = rows_at(logits, batch_rows).log_softmax(-1), group.token_at(columns)[asking]
         values, likeliest = top_in_order(logprobs, max(counts))
         if processed and group.tokens is not None:
-            likeliest = group.tokens[rows].gather(1, likeliest)
+            likeliest = group.tokens[asking].gather(1, likeliest)
 
         def keep(own: NDArray[Any], top_values: NDArray[Any], top_tokens: NDArray[Any]) -> None:
             for at, (row, count) in enumerate(zip(rows, counts, strict=True)):

@@ -6,7 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine_service.request.request import LogitsProcessor
+from engine_service.device.selector import Selector
+from engine_service.device.tally import Penalized
+from engine_service.device.transfer import column_of, rows_at, upload
+from engine_service.request.past import Past
+from engine_service.request.request import LogitsProcessor, Request
 from engine_service.request.work import Rank
 from engine_service.sampling.item import Item
 
@@ -14,31 +18,28 @@ from engine_service.sampling.item import Item
 class _Edits:
     """Changes to scattered entries, gathered so that one indexing operation makes them all."""
 
-    def __init__(self, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
-        self._places: list[np.ndarray] = []
-        self._values: list[np.ndarray] = []
+    def __init__(self, scores: Tensor) -> None:
+        self._scores, self._width = scores, scores.shape[1]
+        self._places: list[int] = []
+        self._values: list[float] = []
 
-    def note(self, row: int, tokens: Collection[int], value: float | Collection[float] = 0.0) -> None:
+    def note(self, row: int, tokens: Collection[int], value: float = 0.0) -> None:
         if tokens:
-            self._places.append(np.fromiter(tokens, np.int64, len(tokens)) + row * self._vocab_size)
-            self._values.append(np.full(len(tokens), value, np.float32))
+            first = row * self._width
+            self._places += [first + token for token in tokens]
+            self._values += [value] * len(tokens)
 
     def note_each(self, row: int, values: Mapping[int, float]) -> None:
-        self.note(row, values.keys(), list(values.values()))
+        first = row * self._width
+        self._places += [first + token for token in values]
+        self._values += values.values()
 
-    def apply(self, scores: Tensor, change: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def apply(self, change: Callable[[Tensor, Tensor], Tensor]) -> None:
         """`change` gets the entries and their values. An entry noted twice changes once."""
         if self._places:
-            places, values = (
-                torch.from_numpy(np.concatenate(parts)).to(scores.device) for parts in (self._places, self._values)
-            )
-            flat = scores.view(-1)
-            flat[places] = change(flat[places], values)
-
-
-def _penalize(scores: Tensor, penalty: Tensor) -> Tensor:
-    return torch.where(scores < 0, scores * penalty, scores / penalty)
+            flat = self._scores.view(-1)
+            places = upload(np.array(self._places), flat)
+            flat[places] = change(flat[places], upload(np.array(self._values), flat, torch.float32))
 
 
 def _forbid(scores: Tensor, _: Tensor) -> Tensor:
@@ -53,61 +54,92 @@ def apply_guidance(scores: Tensor, items: list[Item]) -> None:
     guided = [(item, item.negative) for item in items if item.negative is not None]
     if guided:
         rows = [row for item, _ in guided for row in range(item.start, item.end)]
-        scales = [[item.work.request.options.guidance_scale] for item, _ in guided for _ in range(item.start, item.end)]
-        negative = torch.cat([logits for _, logits in guided]).log_softmax(-1)
-        scores[rows] = scores.new_tensor(scales) * (scores[rows].log_softmax(-1) - negative) + negative
+        scales = [item.work.request.options.guidance_scale for item, _ in guided for _ in range(item.count)]
+        negative, places = torch.cat([logits for _, logits in guided]).log_softmax(-1), upload(rows, scores)
+        scores[places] = column_of(scales, scores) * (scores[places].log_softmax(-1) - negative) + negative
 
 
-def apply_processors(scores: Tensor, items: list[Item]) -> None:
-    """Changes `scores` in place."""
-    extra, biases, source, repeats, openai, banned, forced, growth, suppressed = (
-        _Edits(scores.shape[1]) for _ in range(9)
-    )
-    forced_rows, repaired_rows = [], []
-    for item in items:
-        work, request = item.work, item.work.request
+class _Changes:
+    """What the rules of all requests do to a batch of scores."""
+
+    def __init__(self, scores: Tensor) -> None:
+        self._scores = scores
+        self._extra, self._biases, self._dry, self._banned, self._forced, self._growth, self._suppressed = (
+            _Edits(scores) for _ in range(7)
+        )
+        self._source: list[Penalized] = []
+        self._penalized: list[Penalized] = []
+        self._forced_rows: list[int] = []
+        self._repaired_rows: list[int] = []
+
+    def note(self, item: Item) -> None:
+        work, rules = item.work, item.work.request.rules
         if isinstance(work, Rank) and work.bias:
             for row in range(item.start, item.end):
-                extra.note_each(row, work.bias)
-        if not request.rules.are_active:
-            continue
-        rules, options = request.rules, request.options
+                self._extra.note_each(row, work.bias)
+        if not rules.are_active:
+            return
         for row, branch in enumerate(work.branches, item.start):
-            history, generated = request.prompt_ids + branch.tokens, len(branch.tokens)
-            biases.note_each(row, rules.biases(history))
-            if options.encoder_repetition_penalty != 1:
-                source.note(row, rules.source_ids, 1 / options.encoder_repetition_penalty)
-            if options.repetition_penalty != 1:
-                repeats.note(row, history, options.repetition_penalty)
-            openai.note_each(row, rules.openai_penalties(branch.tokens))
-            banned.note(row, rules.banned(history))
-            if tokens := rules.forced(history):
-                forced_rows.append(row)
-                forced.note(row, tokens)
-            if options.remove_invalid_values:
-                repaired_rows.append(row)
-            if factor := rules.eos_growth(generated):
-                growth.note(row, options.eos_token_id, factor)
-            suppressed.note(row, rules.suppressed(generated))
+            past = rules.past_of(branch)
+            if past.tally is not None:
+                self._penalized.append((row, past.tally, rules.penalties))
+            for ngrams in past.ngrams:
+                self._banned.note(row, ngrams.banned(past.history))
+            if rules.has_others:
+                self._note_others(row, work.request, past)
 
-    extra.apply(scores, torch.add)
-    biases.apply(scores, torch.add)
-    source.apply(scores, _penalize)
-    repeats.apply(scores, _penalize)
-    openai.apply(scores, torch.add)
-    banned.apply(scores, _forbid)
+    def apply_early(self, selector: Selector) -> None:
+        """Those that come before constraints."""
+        self._extra.apply(torch.add)
+        self._biases.apply(torch.add)
+        for rows in filter(None, (self._source, self._penalized)):
+            selector.penalize(self._scores, rows)
+        self._dry.apply(torch.add)
+        self._banned.apply(_forbid)
+
+    def apply_late(self) -> None:
+        scores = self._scores
+        if self._forced_rows:
+            scores.index_fill_(0, upload(self._forced_rows, scores), -torch.inf)
+            self._forced.apply(lambda _, zeros: zeros)
+        if self._repaired_rows:
+            rows = upload(self._repaired_rows, scores)
+            scores[rows] = scores[rows].nan_to_num()
+        self._growth.apply(_grow)
+        self._suppressed.apply(_forbid)
+
+    def _note_others(self, row: int, request: Request, past: Past) -> None:
+        rules, options = request.rules, request.options
+        self._biases.note_each(row, rules.biases(past.history))
+        if rules.source_tally is not None:
+            self._source.append((row, rules.source_tally, rules.source_penalties))
+        if past.dry is not None:
+            self._dry.note_each(row, past.dry.biases())
+        self._banned.note(row, rules.banned(past.history))
+        if tokens := rules.forced(past.history):
+            self._forced_rows.append(row)
+            self._forced.note(row, tokens)
+        if options.remove_invalid_values:
+            self._repaired_rows.append(row)
+        if factor := rules.eos_growth(past.generated):
+            self._growth.note(row, options.eos_token_id, factor)
+        self._suppressed.note(row, rules.suppressed(past.generated))
+
+
+def apply_processors(scores: Tensor, items: list[Item], selector: Selector) -> None:
+    """Changes `scores` in place."""
+    changes = _Changes(scores)
+    for item in items:
+        changes.note(item)
+    changes.apply_early(selector)
     _apply_constraints(scores, items)
     for item in items:
-        _run_plugins(scores, item, "early", item.work.request.early_processors)
-    if forced_rows:
-        scores[forced_rows] = -torch.inf
-        forced.apply(scores, lambda _, zeros: zeros)
-    if repaired_rows:
-        scores[repaired_rows] = scores[repaired_rows].nan_to_num()
-    growth.apply(scores, _grow)
-    suppressed.apply(scores, _forbid)
+        if processors := item.work.request.early_processors:
+            _run_plugins(scores, item, "early", processors)
+    changes.apply_late()
     for item in items:
-        _run_plugins(scores, item, "late", item.work.request.processors)
+        if processors := item.work.request.processors:
+            _run_plugins(scores, item, "late", processors)
 
 
 def _apply_constraints(scores: Tensor, items: list[Item]) -> None:
@@ -115,17 +147,17 @@ def _apply_constraints(scores: Tensor, items: list[Item]) -> None:
     for item in items:
         try:
             for row, branch in enumerate(item.work.branches, item.start):
-                if branch.grammar is not None:
-                    masks[row] = branch.grammar.forbidden(scores.shape[1])
+                if branch.grammar and (mask := branch.grammar.forbidden(scores.shape[1])) is not None:
+                    masks[row] = mask
         except Exception as error:
             item.error = error
     if masks:
-        forbidden = torch.from_numpy(np.stack(list(masks.values()))).to(scores.device)
-        scores[list(masks)] = scores[list(masks)].masked_fill_(forbidden, -torch.inf)
+        rows, forbidden = upload(list(masks), scores), upload(np.stack(list(masks.values())), scores, torch.bool)
+        scores[rows] = scores[rows].masked_fill_(forbidden, -torch.inf)
 
 
 def _run_plugins(scores: Tensor, item: Item, stage: str, processors: list[LogitsProcessor]) -> None:
-    if not processors or item.error:
+    if item.error:
         return
     known = item.plugin_scores = item.plugin_scores or {}
     try:
@@ -141,7 +173,7 @@ def _plugin_scores(scores: Tensor, item: Item, processors: list[LogitsProcessor]
     width = max(request.options.num_beams, request.options.num_return_sequences)
     fillers, places = request.plugin_rows(branches, width)
     ids = [request.prompt_ids + branches[row].tokens for row in fillers]
-    input_ids, scores = torch.tensor(ids, dtype=torch.long, device=scores.device), scores[fillers]
+    input_ids, scores = upload(ids, scores), rows_at(scores, fillers)
     for processor in processors:
         scores = processor(input_ids, scores)
-    return scores[places]
+    return rows_at(scores, places)

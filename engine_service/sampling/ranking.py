@@ -13,7 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine_service.output.scores import top_in_order
+from engine_service.device.reductions import top_in_order
+from engine_service.device.selector import Selector
+from engine_service.device.transfer import column_of
 from engine_service.request.draws import TorchDraws
 from engine_service.request.work import Candidate, Rank
 from engine_service.sampling.choosing import no_token
@@ -27,9 +29,9 @@ _ABSENT_BEAM = -1e9
 _FORBIDDEN = float(np.finfo(np.float32).min) / 2
 
 
-def rank(items: list[Item]) -> list[Reader]:
+def rank(items: list[Item], selector: Selector) -> list[Reader]:
     logits = join_logits(items)
-    return [reader for group in process(logits, items, ranked=True) for reader in _rank(group, logits)]
+    return [reader for group in process(logits, items, selector, ranked=True) for reader in _rank(group, logits)]
 
 
 def _rank(group: Group, logits: Tensor) -> list[Reader]:
@@ -74,7 +76,7 @@ def _best_places(keys: NDArray[Any], tokens: NDArray[Any], count: int) -> list[t
 
 def _race(work: Rank, scores: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """Draws without replacement. Returns keys and columns, `width` a row; the highest keys are the ones drawn."""
-    totals, draws = scores + scores.new_tensor(work.scores)[:, None], work.request.draws
+    totals, draws = scores + column_of(work.scores, scores), work.request.draws
     if not isinstance(draws, TorchDraws):
         return top_in_order(totals - draws.exponentials(len(work.branches[0].tokens), totals).log(), width)
     # Exactly as generate() does it, on the same shape, since probabilities that underflow to zero tie.

@@ -33,6 +33,10 @@ class Job:
             if sequence.cached > len(sequence.tokens) - keep:
                 sequence.rewind(len(sequence.tokens) - keep)
 
+    def rest(self) -> None:
+        """It keeps its blocks, and takes no part in a step until it wants something again."""
+        self.wanted = self._needed = []
+
     def evict(self) -> None:
         """Its wait starts over: logits that it has received so far will come again."""
         self.sequences.evict()

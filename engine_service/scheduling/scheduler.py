@@ -37,6 +37,7 @@ class Scheduler(Generic[J]):
         ready = [job for job in list(self.running) if self._reserve(job)]
         if self.waiting and not self.oversized:
             self._admit(ready)
+        ready = [job for job in ready if job.pending]
         if not ready:
             return None
         by_lane: defaultdict[Lane, list[J]] = defaultdict(list)

@@ -15,6 +15,7 @@ from engine_service.kernels.cpu.build import load_library, reads_faster_from_man
 from engine_service.kernels.cpu.experts import choose_op, experts_op, native_experts
 from engine_service.kernels.cpu.program import Call, Program
 from engine_service.kernels.cpu.quantized_panels import QuantizedLayout
+from engine_service.kernels.cpu.selection import CpuSelector
 from engine_service.kernels.experts import Experts, Neurons, Router, StoredExpert
 from engine_service.kernels.host_memory import HugePageArena
 from engine_service.kernels.interface import Kernels, Layers, Step
@@ -39,6 +40,7 @@ class CpuKernels(Kernels):
         self.is_lossy, self.packs_as_embedding = layout is not None, layout is None
         self._library = load_library(instruction_set)
         self._library.tandem_set_threads(threads)
+        self.selector = CpuSelector(self._library)
         self._lanes: int = self._library.tandem_lanes()
         self._arena = HugePageArena()
         self.stripes_apart = reads_faster_from_many_places()

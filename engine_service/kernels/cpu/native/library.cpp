@@ -4,6 +4,7 @@
 #include "experts.h"
 #include "linear.h"
 #include "recurrence.h"
+#include "selection.h"
 
 namespace {
 // Operators share their scratch memory and the workers, so programs take turns.
@@ -47,6 +48,24 @@ void tandem_run(const void* const* ops, int count, int rows) {
       case ATTENTION: attention(*static_cast<const AttentionOp*>(ops[i]), rows, *workers); break;
     }
   }
+}
+
+void tandem_penalize(float* scores, int rows, int width, const Tallied* tallies, const Penalties* penalties, int count) {
+  std::lock_guard lock(turn);
+  workers->run(count, [&](int i) {
+    int64_t row = tallies[i].row;
+    if (0 <= row && row < rows) penalize(scores + row * width, width, tallies[i], penalties[i]);
+  });
+}
+
+void tandem_cut_tail(float* scores, int rows, int width, const float* masses, const int32_t* keep) {
+  std::lock_guard lock(turn);
+  workers->run(rows, [&](int row) { cut_tail(scores + int64_t(row) * width, width, masses[row], keep[row]); });
+}
+
+void tandem_keep_typical(float* scores, int rows, int width, const float* masses, const int32_t* keep) {
+  std::lock_guard lock(turn);
+  workers->run(rows, [&](int row) { keep_typical(scores + int64_t(row) * width, width, masses[row], keep[row]); });
 }
 }
 #pragma GCC visibility pop

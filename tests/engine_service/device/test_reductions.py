@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from engine_service.output.scores import top, top_in_order
+from engine_service.device.reductions import top, top_in_order
 
 
 @pytest.mark.parametrize("width", [5, 331, 4099, 50_000])

@@ -1,0 +1,131 @@
+"""Follows what a sequence repeats, a token at a time: for the bans on n-grams, and for DRY."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from engine_service.options.options import Options
+
+# A run of tokens is known by its hash, so that a step's cost does not grow with n.
+_MODULUS = 2**127 - 1
+_BASE = 0x2545F4914F6CDD1D9E3779B97F4A7C15
+_LOG_FLOAT32_MAX = math.log(np.finfo(np.float32).max)
+
+
+class Ngrams:
+    """Finds the tokens that would complete an n-gram of a fixed text or, if it `learns`, one generated since."""
+
+    __slots__ = ("_fixed", "_hash", "_learned", "_learns", "_oldest_weight", "_run")
+
+    def __init__(self, size: int, text: list[int], history: list[int], *, learns: bool) -> None:
+        self._run, self._learns = size - 1, learns
+        self._oldest_weight = pow(_BASE, self._run, _MODULUS)
+        # The tokens that follow each run of size - 1.
+        self._fixed: defaultdict[int, list[int]] = defaultdict(list)
+        self._learned: dict[int, tuple[int, ...]] = {}
+        followers = zip(self._hashes(text), text, strict=False)
+        for run, token in dict.fromkeys(pair for end, pair in enumerate(followers) if end >= self._run):
+            self._fixed[run].append(token)
+        *_, self._hash = self._hashes(history[max(len(history) - self._run, 0) :])
+
+    def add(self, history: list[int]) -> None:
+        """`history` has grown by a token."""
+        if self._learns and len(history) > self._run:
+            self._learned[self._hash] = (*self._learned.get(self._hash, ()), history[-1])
+        self._hash = self._rolled(self._hash, history, len(history) - 1)
+
+    def banned(self, history: list[int]) -> Sequence[int]:
+        if len(history) < self._run:
+            return ()
+        learned, fixed = self._learned.get(self._hash, ()), self._fixed.get(self._hash)
+        return (*fixed, *learned) if fixed else learned
+
+    def fork(self) -> "Ngrams":
+        twin = copy.copy(self)
+        twin._learned = self._learned.copy()
+        return twin
+
+    def _hashes(self, tokens: list[int]) -> Iterator[int]:
+        """Of the run before each token, and then of the last run."""
+        value = 0
+        for index in range(len(tokens)):
+            yield value
+            value = self._rolled(value, tokens, index)
+        yield value
+
+    def _rolled(self, value: int, tokens: list[int], index: int) -> int:
+        leaving = tokens[index - self._run] if index >= self._run else 0
+        return (value * _BASE + tokens[index] - leaving * self._oldest_weight) % _MODULUS
+
+
+class Dry:
+    """Penalizes each token that would extend a repetition, and the more the longer that is."""
+
+    def __init__(self, options: Options, pieces: Sequence[bytes], history: list[int]) -> None:
+        self._options, self._pieces = options, pieces
+        self._breakers = [breaker.encode() for breaker in options.dry_sequence_breakers if breaker]
+        self._overlap = max(map(len, self._breakers), default=1) - 1
+        self._holds_breaker: dict[int, bool] = {}
+        # The last bytes, in which a breaker may have begun, and how many tokens have come since one ended.
+        self._tail, self._unbroken = b"", 0
+        # These arrays are replaced and never changed, so forks share them.
+        self._tokens = np.array(history, np.int32)
+        # For each token but the last: how long a run ends both with it and with the last.
+        self._matches = np.array(_prefix_matches(history[::-1])[:0:-1], np.int32)
+        for token in history:
+            self._note_bytes(token)
+
+    def add(self, history: list[int]) -> None:
+        token, longer = history[-1], np.append(np.int32(1), self._matches + 1)
+        self._matches = np.where(self._tokens == token, longer[: len(self._tokens)], 0)
+        self._tokens = np.append(self._tokens, np.int32(token))
+        self._note_bytes(token)
+
+    def fork(self) -> "Dry":
+        return copy.copy(self)
+
+    def biases(self) -> dict[int, float]:
+        options = self._options
+        window = options.dry_penalty_last_n if options.dry_penalty_last_n >= 0 else len(self._tokens)
+        first = max(len(self._tokens) - window, 0)
+        matches = self._matches[first:]
+        lengths = np.minimum(matches, np.arange(1, len(matches) + 1)).clip(max=self._unbroken)
+        (ends,) = (lengths >= options.dry_allowed_length).nonzero()
+        # Shortest first, so that each token is left with its longest.
+        ends = ends[lengths[ends].argsort()]
+        longest = dict(zip(self._tokens[first + ends + 1].tolist(), lengths[ends].tolist(), strict=True))
+        return {token: -self._penalty(length) for token, length in longest.items() if not self._is_breaker(token)}
+
+    def _penalty(self, length: int) -> float:
+        options = self._options
+        power = math.log(options.dry_multiplier) + (length - options.dry_allowed_length) * math.log(options.dry_base)
+        # It stays finite, so that DRY alone never forbids a token.
+        return math.exp(min(power, _LOG_FLOAT32_MAX - 1))
+
+    def _is_breaker(self, token: int) -> bool:
+        if token not in self._holds_breaker:
+            self._holds_breaker[token] = any(breaker in self._pieces[token] for breaker in self._breakers)
+        return self._holds_breaker[token]
+
+    def _note_bytes(self, token: int) -> None:
+        text, known = self._tail + self._pieces[token], len(self._tail)
+        ends_breaker = any(text.find(breaker, max(known - len(breaker) + 1, 0)) >= 0 for breaker in self._breakers)
+        self._unbroken = 0 if ends_breaker else self._unbroken + 1
+        self._tail = text[max(len(text) - self._overlap, 0) :]
+
+
+def _prefix_matches(tokens: list[int]) -> list[int]:
+    """For each place after the first, how many tokens from there on equal the list's first ones (the Z-algorithm)."""
+    lengths, start, end = [0] * len(tokens), 0, 0
+    for place in range(1, len(tokens)):
+        # Up to `end`, the tokens from `start` on are known to equal the first ones.
+        length = min(lengths[place - start], end - place) if place < end else 0
+        while place + length < len(tokens) and tokens[length] == tokens[place + length]:
+            length += 1
+        lengths[place] = length
+        if place + length > end:
+            start, end = place, place + length
+    return lengths
