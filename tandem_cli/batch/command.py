@@ -101,13 +101,13 @@ def _check(source: Path, output: Path, connection: Connection, running: Running)
 
 
 def _defaults(reading: Reading, decoding: Decoding, connection: Connection) -> "Defaults":
-    from tandem_cli.batch.lines import Defaults, Line, NativeCall
+    from tandem_cli.batch.lines import Defaults, Line, request_of
     from tandem_client.requests import Deadline
 
     options = {name: value for name, value in decoding.as_keywords().items() if value is not None}
     # A wrong flag is one error, and not one for each line.
     Deadline({}, connection.timeout)
-    NativeCall(Line({}, {"messages": [{"role": "user", "content": ""}]} | options))
+    request_of(Line({}, {"messages": [{"role": "user", "content": ""}]} | options))
     keep = {name.strip().lower() for name in reading.keep or ()}
     return Defaults(options, reading.model, reading.chat, reading.system, keep)
 

@@ -10,6 +10,7 @@ from rich.console import Console
 
 from tandem_cli.batch.ledger import Counts, Ledger
 from tandem_cli.batch.lines import Defaults
+from tandem_cli.batch.openai_lines import load_dialects
 from tandem_cli.batch.progress import Bar
 from tandem_cli.batch.results_file import ResultsFile
 from tandem_cli.batch.runner import Pace, Runner, Server
@@ -44,6 +45,9 @@ def run_job(
             return counts
         if counts.missing < counts.total:
             _say(f"Resuming: {_summary(counts)}")
+        if ledger.has_openai_lines:
+            # A missing package is told before a model is loaded.
+            load_dialects()
         with connect() as server:
             runner = Runner(server, pace, ledger, results)
             with Bar(counts, runner, console) as bar:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tandem_cli.batch.lines import Defaults, Line, name_of, place_of, read_line
+from tandem_cli.batch.openai_lines import is_openai, read_openai_line
 from tandem_cli.batch.results_file import ResultsFile
 from tandem_client.records import Record
 
@@ -44,6 +45,8 @@ class Ledger:
         self.extra_names: dict[str, None] = {}
         # The model that has answered the lines which name none.
         self.model: str | None = None
+        # Whether any of the missing lines is in OpenAI's format.
+        self.has_openai_lines = False
         self._results, self._retry_failed = results, retry_failed
         self._database = sqlite3.connect("")
         self._database.executescript(_SCHEMA)
@@ -113,8 +116,18 @@ class Ledger:
                 if not has_failed and not line.asked.get("body", line.asked).get("model"):
                     self.model = model
                 return
+        self.has_openai_lines |= line.is_openai
         self._database.execute("INSERT INTO missing VALUES (?)", [pickle.dumps(line)])
 
 
 def _lines(records: Iterable[Record], defaults: Defaults) -> Iterator[tuple[Record, Line]]:
-    return ((record, read_line(record, defaults)) for record in records)
+    """A line that cannot be read is answered in the format of the last one that could."""
+    was_openai = False
+    for record in records:
+        if is_openai(record.value):
+            was_openai = True
+            yield record, read_openai_line(record, defaults)
+            continue
+        line = read_line(record, defaults)
+        line.is_openai = was_openai = line.problem is not None and (was_openai or '"custom_id"' in str(record.value))
+        yield record, line

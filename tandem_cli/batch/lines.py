@@ -3,16 +3,17 @@
 import hashlib
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field, is_dataclass
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, Protocol
 
-from tandem.errors import RequestError
+from grpc import StatusCode
+
+from tandem.errors import RequestError, first_line
 from tandem.options.keywords import OPENAI_NAMES, PARTS
 from tandem.v1.generation_pb2 import GenerateRequest
-from tandem.v1.outputs_pb2 import GenerateResponse
 from tandem.values import to_str
 from tandem_client import Options
 from tandem_client.config import _UNSERVED
@@ -23,6 +24,8 @@ from tandem_client.requests import build_request, lacks_prompt
 from tandem_client.results import read_result
 
 Json = dict[str, Any]
+# Calls the RPC of that name. It gives a request with no model the server's, and raises RequestError.
+Send = Callable[[str, Any], Awaitable[Any]]
 
 _OWN_KEYS = ("id", "model", "conversations")
 # The client refuses those that it does not take, and says what to use instead.
@@ -68,12 +71,11 @@ class Line:
         return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
-class Call(Protocol):
-    """A line as requests. Making one raises RequestError, TypeError, ValueError or OSError if the line is wrong."""
+class Format(Protocol):
+    async def answer(self, line: Line) -> Json:
+        """Raises RequestError, for `failure`."""
 
-    requests: list[GenerateRequest]
-
-    def result(self, responses: list[GenerateResponse], model: str) -> Json: ...
+    def failure(self, line: Line, error: RequestError) -> Json: ...
 
 
 def place_of(record: Record) -> Json:
@@ -139,32 +141,41 @@ def _apply(defaults: Defaults, line: Line) -> None:
     line.asked = {**defaults.options, **({"model": defaults.model} if defaults.model else {}), **asked}
 
 
-class NativeCall:
-    """A line of the client's keywords."""
+def request_of(line: Line) -> GenerateRequest:
+    options = dict(line.asked)
+    if "timeout" in options:
+        raise ValueError("timeout is not for one line: use max_time, or --timeout for all")
+    model = to_str(options.pop("model", ""), "model")
+    request = build_request(None, options, model)
+    if lacks_prompt(request):
+        raise ValueError('The line needs a "prompt" or "messages"')
+    return request
 
-    def __init__(self, line: Line) -> None:
-        options = dict(line.asked)
-        if "timeout" in options:
-            raise ValueError("timeout is not for one line: use max_time, or --timeout for all")
-        model = to_str(options.pop("model", ""), "model")
-        self._line, self.requests = line, [build_request(None, options, model)]
-        if lacks_prompt(self.requests[0]):
-            raise ValueError('The line needs a "prompt" or "messages"')
 
-    def result(self, responses: list[GenerateResponse], model: str) -> Json:
-        result = read_result(responses[0])
+class NativeLines:
+    """Lines of the client's keywords."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+
+    async def answer(self, line: Line) -> Json:
+        try:
+            request = request_of(line)
+        except Exception as error:
+            # Whatever JSON a line holds, and whatever that raises, the fault is the line's.
+            raise RequestError(StatusCode.INVALID_ARGUMENT, first_line(error)) from None
+        result = read_result(await self._send("Generate", request))
         first = {"text": ""} | _plain(result.first)
         del first["index"]
         if not first["reasoning"]:
             del first["reasoning"]
-        others = {"outputs": result.outputs if len(result.outputs) > 1 else None}
-        rest = _plain(others | {"prompt_logprobs": result.prompt_logprobs, "usage": result.usage, "model": model})
-        return _finished(self._line, first | rest)
+        outputs = result.outputs if len(result.outputs) > 1 else None
+        rest = _plain({"outputs": outputs, "prompt_logprobs": result.prompt_logprobs, "usage": result.usage})
+        return _finished(line, first | rest | {"model": request.model})
 
-
-def native_failure(line: Line, error: RequestError) -> Json:
-    at_fault = from_failure(error.to_failure()).field
-    return _finished(line, {"error": {"code": error.code.name, "message": error.message, "field": at_fault}})
+    def failure(self, line: Line, error: RequestError) -> Json:
+        at_fault = from_failure(error.to_failure()).field
+        return _finished(line, {"error": {"code": error.code.name, "message": error.message, "field": at_fault}})
 
 
 def _finished(line: Line, body: Json) -> Json:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from tandem_cli.batch.lines import Json
+from tandem_cli.batch.openai_lines import ID_PREFIX
 
 _BEGINNINGS = (b'{"id": ', b'{"line": ')
 
@@ -25,7 +26,14 @@ class Stored(NamedTuple):
 def describe_result(result: Json) -> Stored:
     """Raises LookupError, TypeError or AttributeError for JSON that is no result."""
     place = {name: result[name] for name in ("line", "item") if name in result}
-    return Stored(place or {"id": result["id"]}, result["digest"][:], "error" in result, result.get("model"))
+    if "custom_id" not in result:
+        return Stored(place or {"id": result["id"]}, result["digest"][:], "error" in result, result.get("model"))
+    if not result["id"].startswith(ID_PREFIX):
+        raise KeyError("id")
+    response = result["response"]
+    has_failed = response is None or response["status_code"] != 200
+    model = None if has_failed else response["body"].get("model")
+    return Stored(place or {"custom_id": result["custom_id"]}, result["id"].removeprefix(ID_PREFIX), has_failed, model)
 
 
 class ResultsFile:

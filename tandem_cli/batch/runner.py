@@ -11,13 +11,13 @@ import grpc
 from google.rpc.status_pb2 import Status
 from grpc import StatusCode
 
-from tandem.errors import RequestError, first_line
+from tandem.errors import RequestError
 from tandem.transport import CHANNEL_OPTIONS
-from tandem.v1.generation_pb2 import GenerateRequest, GetModelInfoRequest
+from tandem.v1.generation_pb2 import GetModelInfoRequest
 from tandem.v1.generation_pb2_grpc import GenerationServiceStub
-from tandem.v1.outputs_pb2 import GenerateResponse
 from tandem_cli.batch.ledger import Ledger
-from tandem_cli.batch.lines import Call, Json, Line, NativeCall, name_of, native_failure
+from tandem_cli.batch.lines import Format, Json, Line, NativeLines, name_of
+from tandem_cli.batch.openai_lines import OpenAILines
 from tandem_cli.batch.results_file import ResultsFile
 from tandem_client.connection import Access
 from tandem_client.errors import from_failure
@@ -63,6 +63,8 @@ class Runner:
         self._server, self._pace, self._ledger, self._results = server, pace, ledger, results
         self._places = asyncio.Semaphore(pace.concurrency)
         self._model = ""
+        self._native = NativeLines(self._send)
+        self._openai = OpenAILines(self._send) if ledger.has_openai_lines else None
 
     async def run(self, default_model: str | None, on_tick: Callable[[], None]) -> None:
         async with self._channel() as channel:
@@ -107,10 +109,11 @@ class Runner:
     async def _work(self) -> None:
         counts = self._ledger.counts
         for line in self._lines:
+            form: Format = self._openai if self._openai and line.is_openai else self._native
             try:
-                result = await self._answer(line)
+                result = await _answer(form, line)
             except RequestError as error:
-                self._results.append(_failure(line, error))
+                self._results.append(form.failure(line, error))
                 self.first_failure = self.first_failure or f"{name_of(line.label)}: {error.message}"
                 counts.failed += 1
                 # Lines that fail unsent would otherwise hold up the bar and Ctrl-C.
@@ -119,36 +122,23 @@ class Runner:
                 self._results.append(result)
                 counts.answered += 1
 
-    async def _answer(self, line: Line) -> Json:
-        call = _call_for(line)
-        if len(call.requests) == 1:
-            responses = [await self._generate(call.requests[0])]
-        else:
-            tasks = [asyncio.create_task(self._generate(request)) for request in call.requests]
-            try:
-                responses = await asyncio.gather(*tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
-        self.generated_tokens += sum(response.usage.generated_tokens for response in responses)
-        return call.result(responses, call.requests[0].model)
-
-    async def _generate(self, request: GenerateRequest) -> GenerateResponse:
+    async def _send(self, method: str, request: Any) -> Any:
         # With the name in each request, a server that comes back with another model answers none of them.
         request.model = request.model or self._model
         away_since = None
         async with self._places:
             while True:
                 try:
-                    response: GenerateResponse = await self._call(self._stub.Generate, request)
+                    response = await self._call(getattr(self._stub, method), request)
                 except RequestError as error:
                     away_since = (away_since or time.monotonic()) if error.code in _AWAY else None
                     await asyncio.sleep(self._pause_after(error, request, away_since))
                 else:
                     self.waiting_for = None
+                    self.generated_tokens += response.usage.generated_tokens if method == "Generate" else 0
                     return response
 
-    def _pause_after(self, error: RequestError, request: GenerateRequest, away_since: float | None) -> float:
+    def _pause_after(self, error: RequestError, request: Any, away_since: float | None) -> float:
         """Raises the error if it is the line's own, and Stopped if every line would get it."""
         if away_since is not None:
             if self._server.failure and (cause := self._server.failure()):
@@ -174,17 +164,13 @@ class Runner:
             raise RequestError(error.code(), error.details() or "", Status.FromString(status).details) from None
 
 
-def _call_for(line: Line) -> Call:
+async def _answer(form: Format, line: Line) -> Json:
     if line.problem:
         raise RequestError(StatusCode.INVALID_ARGUMENT, line.problem)
     try:
-        return NativeCall(line)
-    except RequestError:
+        return await form.answer(line)
+    except (RequestError, Stopped):
         raise
     except Exception as error:
-        # Whatever JSON a line holds, and whatever that raises, the other lines go on.
-        raise RequestError(StatusCode.INVALID_ARGUMENT, first_line(error)) from None
-
-
-def _failure(line: Line, error: RequestError) -> Json:
-    return native_failure(line, error)
+        # Otherwise this line would end every rerun too.
+        raise RequestError.from_exception(error) from None

@@ -45,6 +45,9 @@ class MockFront(generation_pb2_grpc.GenerationServiceServicer):
             context.abort_with_status(FieldError("model", "is unknown", grpc.StatusCode.NOT_FOUND).to_status())
         return generation_pb2.GetModelInfoResponse(model=request.model or self.model)
 
+    def GetVocabulary(self, request, context):
+        return generation_pb2.GetVocabularyResponse(pieces=[b"a"] * 6)
+
     def Generate(self, request, context):
         try:
             self.before(request)
