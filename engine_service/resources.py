@@ -27,6 +27,7 @@ from engine_service.weights.reader import Shard, Weights
 from engine_service.weights.source import WeightSource
 from tandem.checkpoint import Checkpoint, find_checkpoint
 from tandem.errors import StartupError, first_line
+from tandem.sentence_files import read_sentence_model
 from tandem.settings.engine import CacheKind, EngineSettings, Precision
 from tandem.vocabulary import Vocabulary, load_vocabulary
 
@@ -159,7 +160,7 @@ def _load(
     advice = "try a smaller model" if source.is_quantized else "try a smaller model or --precision int8"
     require_memory(needed, free_bytes(kernels.device), "the weights need", advice)
     model = load_model(Weights(checkpoint, source, kernels, shard))
-    return _Loaded(checkpoint, model, size, source.digest())
+    return _Loaded(checkpoint, model, size, source.digest() + (model.pooler.digest if model.pooler else ""))
 
 
 def _bytes_once_loaded(checkpoint: Checkpoint, source: WeightSource, precision: Precision) -> int:
@@ -171,6 +172,8 @@ def _bytes_once_loaded(checkpoint: Checkpoint, source: WeightSource, precision: 
 
 
 def _check_draft(main: Checkpoint, vocabulary: Vocabulary, draft: Checkpoint) -> None:
+    for each in filter(read_sentence_model, (main, draft)):
+        raise StartupError(f"--assistant-model is set, but {each.name} does not generate: it embeds or reranks")
     own = load_vocabulary(draft, draft.load_tokenizer())
     if own.pieces != vocabulary.pieces or draft.text_config.vocab_size != main.text_config.vocab_size:
         raise StartupError(f"{draft.name} cannot draft for {main.name}: its vocabulary is different")

@@ -16,6 +16,7 @@ from preprocess_service.answers.tool_calls import CallParser
 from preprocess_service.engines.fleet import Engines
 from preprocess_service.engines.relay import Relay, RelayLimits
 from preprocess_service.metrics import FrontMetrics
+from preprocess_service.pooling import Pooling
 from preprocess_service.prompts.checks import check_range
 from preprocess_service.prompts.preprocessor import Preprocessor
 from preprocess_service.prompts.tool_choice import apply_tool_choice, uses_tools
@@ -54,6 +55,7 @@ class Pipeline:
         self._settings, self._engines, self._metrics = settings, engines, metrics
         self._relay_limits = RelayLimits(settings.max_moves, server.listen.max_unread_megabytes * 2**20)
         self._preprocessor = Preprocessor(checkpoint, tokenizer, self.vocabulary, settings)
+        self.pooling = Pooling(checkpoint, tokenizer, settings, engines, self)
         # Two pools, so that an ordinary prompt never queues behind a video or a book.
         self._light = ThreadPoolExecutor(2, "light")
         self._heavy = ThreadPoolExecutor(thread_name_prefix="heavy")
@@ -90,7 +92,7 @@ class Pipeline:
             if uses_tools(request):
                 await self._choose_tools(request)
             prompt = request.prompt
-            return await self._off_loop(
+            return await self.off_loop(
                 lambda: self._preprocessor.tokenize(prompt, caller, add_generation_prompt=add_generation_prompt),
                 is_light=_is_light(prompt),
             )
@@ -106,7 +108,7 @@ class Pipeline:
             return detokenize(self.vocabulary, ids, keep_special_tokens=request.keep_special_tokens)
 
         with self.server.admission.place(request.ByteSize()):
-            return await self._off_loop(work, is_light=len(request.token_ids) <= _LIGHT_PROMPT_BYTES)
+            return await self.off_loop(work, is_light=len(request.token_ids) <= _LIGHT_PROMPT_BYTES)
 
     async def generate(self, request: GenerateRequest, caller: Caller, *, admitted: bool = False) -> GenerateResponse:
         async with aclosing(self.stream(request, caller, streaming=False, admitted=admitted)) as responses:
@@ -132,12 +134,13 @@ class Pipeline:
         outcome = grpc.StatusCode.CANCELLED
         usage = relay = None
         try:
+            self.pooling.require("generates")
             with nullcontext() if admitted else self.server.admission.place(request.ByteSize()):
                 calls = await self._choose_tools(request) if uses_tools(request) else None
                 engine_request = await self._for_engine(request, request_id, caller)
                 if on_inputs:
                     on_inputs(engine_request.inputs)
-                relay = self._submit(engine_request, observation, streaming)
+                relay = self.submit(engine_request, observation, streaming)
                 preprocess_seconds = self._note_preprocessed(observation)
                 decoder, last = StreamDecoder(), False
                 while not last:
@@ -156,15 +159,15 @@ class Pipeline:
         finally:
             if relay:
                 relay.cancel()
-            self._record(observation, outcome, usage, relay)
+            self.record(observation, outcome, usage, relay)
 
     async def _choose_tools(self, request: GenerateRequest) -> CallParser | None:
         most = self._settings.max_prompt_length
-        return await self._off_loop(
+        return await self.off_loop(
             lambda: apply_tool_choice(request, self.vocabulary, most), is_light=_is_light(request.prompt)
         )
 
-    def _submit(self, request: EngineRequest, observation: Observation, streaming: bool) -> Relay:
+    def submit(self, request: EngineRequest, observation: Observation, streaming: bool) -> Relay:
         if observation.span:
             request.traceparent = observation.span.traceparent
         return Relay(request, self._engines, self._relay_limits, observation, self._metrics, streaming=streaming)
@@ -177,7 +180,7 @@ class Pipeline:
             observation.span.add_phase("preprocess", seconds)
         return seconds
 
-    def _record(
+    def record(
         self, observation: Observation, outcome: grpc.StatusCode, usage: Usage | None, relay: Relay | None
     ) -> None:
         facts: dict[str, str | int] = {"engine": relay.engine, "moves": relay.moves} if relay else {}
@@ -190,11 +193,11 @@ class Pipeline:
         observation.end(outcome, **facts)
 
     async def _preprocess(self, prompt: Prompt, field: str, caller: Caller) -> ProcessorInputs:
-        return await self._off_loop(
+        return await self.off_loop(
             lambda: self._preprocessor.process(prompt, field, caller), is_light=_is_light(prompt)
         )
 
-    async def _off_loop(self, work: Callable[[], T], *, is_light: bool) -> T:
+    async def off_loop(self, work: Callable[[], T], *, is_light: bool) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._light if is_light else self._heavy, work)
 
     async def _for_engine(self, request: GenerateRequest, request_id: str, caller: Caller) -> EngineRequest:

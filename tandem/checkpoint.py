@@ -22,6 +22,15 @@ _DEFAULT_CONTEXT = 2048
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 # The most tokens that one image, or one group of a video's frames, may make. It is what Qwen's checkpoints allow.
 MAX_PICTURE_TOKENS = 16384
+# The types of text encoder that are served, and the prefix of each one's weights in a checkpoint with a head.
+ENCODERS = {"bert": "bert", "roberta": "roberta", "xlm-roberta": "roberta", "camembert": "roberta", "mpnet": "mpnet"}
+
+
+def padding_position(config: Any) -> int | None:
+    """All encoders but BERT give the pad token its id as its position, and count the others on from there."""
+    if config.model_type == "bert" or config.model_type not in ENCODERS:
+        return None
+    return 1 if config.model_type == "mpnet" else int(config.pad_token_id or 0)
 
 
 @dataclass(frozen=True)
@@ -109,6 +118,8 @@ class Checkpoint:
         """The most tokens, prompt and output together, that one (decoder) sequence can hold."""
         config = self.text_config
         length = next((int(value) for key in _CONTEXT_KEYS if (value := getattr(config, key, None))), _DEFAULT_CONTEXT)
+        if (padding := padding_position(config)) is not None:
+            return length - padding - 1
         rope = getattr(config, "rope_parameters", None) or {}
         # Past this point longrope rotates every position anew, so logits would depend on chunking.
         # Dynamic scaling does so past max_position_embeddings, which is the limit already.

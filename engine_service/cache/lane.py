@@ -22,6 +22,8 @@ class Lane:
     longest_span: int = 0
     # An encoder runs a sequence whole, as each of its rows attends to all the others.
     indivisible: bool = False
+    # It is an encoder whose rows are pooled. They are its result, so no block of the cache can stand in for them.
+    pools: bool = False
     # For a decoder: the lanes that fill its cross-attention tables, from a prompt and from an encoder's result.
     encoder: "Lane | None" = None
     projector: "Lane | None" = None

@@ -73,6 +73,8 @@ class Prompt:
     cached_tokens: int | None = None
     # Each token's position in height and in width. They count only beside `positions`, which are then in time.
     spatial_positions: tuple[list[int], list[int]] | None = None
+    # How many of its first tokens a pooler leaves out.
+    unpooled_tokens: int = 0
 
     @property
     def position_shift(self) -> int:

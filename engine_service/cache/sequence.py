@@ -196,6 +196,8 @@ class Sequence:
         return self._block_keys(count)[:count]
 
     def _skippable_blocks(self, keep: int) -> int:
+        if self.lane.pools:
+            return 0
         return blocks_for(len(self.tokens)) if self.lane.indivisible else (len(self.tokens) - keep) // BLOCK_TOKENS
 
     def _block_keys(self, count: int) -> list[bytes]:

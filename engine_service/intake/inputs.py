@@ -54,7 +54,8 @@ class PromptReader:
         return prompt
 
     def _decoder_only(self, message: pb.DecoderOnlyInputs, field: str) -> Prompt:
-        most = self._lane.context_length - 1
+        # A prompt that is pooled needs no room for output.
+        most = self._lane.context_length - (self._model.pooler is None)
         if message.HasField("prompt_embeds"):
             if message.prompt_token_ids or message.multi_modal_data:
                 raise FieldError(f"{field}.prompt_embeds", "cannot be combined with prompt_token_ids or media")

@@ -6,6 +6,7 @@ from typing import Any
 
 from engine_service.cache.prompt import Prompt
 from engine_service.intake.inputs import PromptReader
+from engine_service.intake.pooling import accept_pooling
 from engine_service.loop.task import Task
 from engine_service.options.options import Mode, Options, OutputOptions
 from engine_service.options.ranges import check_range, check_values
@@ -47,6 +48,8 @@ class Intake:
 
     def accept(self, message: EngineRequest, submission: Any) -> Task:
         resources, settings = self._resources, self._resources.settings
+        if resources.main.model.pooler is not None or message.HasField("pooling"):
+            return accept_pooling(message, resources, self._prompts, submission)
         requested = read_config(message.config)
         check_values(requested, resources.host.vocab_size, settings)
         options = resources.languages.resolve(resolve_options(requested, resources.defaults), requested)

@@ -4,6 +4,7 @@ import time
 from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from engine_service.options.options import Mode, Options
@@ -22,6 +23,8 @@ class Summary(NamedTuple):
     queue_seconds: float
     prefill_seconds: float
     decode_seconds: float
+    # Of a PoolingTask: a row for each of its prompts.
+    pooled: NDArray[Any] | None = None
 
 
 class Report(NamedTuple):

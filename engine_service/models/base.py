@@ -12,6 +12,7 @@ from torch import Tensor
 from engine_service.kernels.dry_run import DryRun
 from engine_service.kernels.interface import Kernels, Step
 from engine_service.kernels.paging import PagedRows, RowBuffers
+from engine_service.models.pooling import Pooler
 from tandem.checkpoint import MAX_PICTURE_TOKENS
 
 
@@ -34,6 +35,10 @@ class Stack(ABC):
     def with_kernels(self, kernels: Kernels) -> "Stack":
         """The same weights, embedded by other kernels of their backend. Only a stack that has this takes adapters."""
         raise NotImplementedError
+
+    def embed_types(self, types: Tensor) -> Tensor:
+        """What token types add. GPT-2 looks them up among its tokens."""
+        return self.embed(types)
 
     def embed_media(self, data: NDArray[Any]) -> Tensor:
         assert self.media_tower is not None
@@ -112,6 +117,8 @@ class Model:
     encoder: Stack | None = None
     # Stands in for the encoder when a request brings the encoder's result.
     projector: Stack | None = None
+    # With this it embeds or reranks, and `decoder` is its only stack, which may be an encoder.
+    pooler: Pooler | None = None
     takes_token_types: bool = False
     takes_positions: bool = True
     takes_embeds: bool = True

@@ -8,10 +8,12 @@ from engine_service.models.base import Model
 from engine_service.models.generic_limits import UnservableError, check_configuration
 from engine_service.models.multimodal import TEXT_ONLY, nesting_family
 from engine_service.models.registry import FAMILIES, Family
+from engine_service.models.sentence_models import pooled_family
 from engine_service.models.towers.base import TOWERS
 from engine_service.weights.reader import Weights
 from tandem.checkpoint import Checkpoint
 from tandem.errors import StartupError
+from tandem.sentence_files import read_sentence_model
 
 for _module in pkgutil.iter_modules(families.__path__):
     importlib.import_module(f"{families.__name__}.{_module.name}")
@@ -19,6 +21,8 @@ for _module in pkgutil.iter_modules(families.__path__):
 
 def family_of(checkpoint: Checkpoint) -> Family:
     """Refuses what the configuration alone rules out."""
+    if (settings := read_sentence_model(checkpoint)) is not None:
+        return pooled_family(checkpoint, settings)
     model_type, any_other = checkpoint.config.model_type, Family(generic.load, splits=False)
     if model_type not in (*FAMILIES, *TOWERS, *TEXT_ONLY):
         try:

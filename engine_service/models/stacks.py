@@ -35,7 +35,13 @@ class BlockStack(Stack):
     first_norm: Norm | None = None
     blocks: Sequence[Block] = ()
     last_norm: Norm | None = None
+    # A factor of the head's that has been folded into `last_norm`.
+    last_norm_scale: float = 1.0
     media_tower: Callable[[NDArray[Any]], Tensor] | None = None
+
+    def last_hidden_state(self, ops: Kernels, hidden: Tensor) -> Tensor:
+        """Of rows that have left the last block, as transformers gives it."""
+        return hidden if self.last_norm is None else ops.normalize(hidden, self.last_norm) / self.last_norm_scale
 
     def embed(self, ids: Tensor) -> Tensor:
         if self.embedding is None:
@@ -75,6 +81,7 @@ class Decoder(BlockStack):
         """Makes them cap * tanh(x / cap). The last norm and the head must have no bias."""
         if cap and self.last_norm is not None:
             self.last_norm = self.last_norm.reweighted(self.last_norm.weight / cap, 1 / cap)
+            self.last_norm_scale /= cap
             self.head, self.logit_scale = dataclasses.replace(self.head, activation=Activation.TANH), cap
 
     def logits(self, ops: Kernels, hidden: Tensor) -> Tensor:

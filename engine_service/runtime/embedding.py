@@ -43,7 +43,7 @@ class Embedder:
             row += chunk.end - chunk.start
         hidden = self._stack.add_positions(hidden, positions)
         for row, types in typed:
-            hidden[row : row + len(types)] += self._stack.embed(upload(types, tokens, tokens.dtype))
+            hidden[row : row + len(types)] += self._stack.embed_types(upload(types, tokens, tokens.dtype))
         return hidden
 
     def _fill_spans(self, hidden: Tensor, chunk: Chunk) -> None:

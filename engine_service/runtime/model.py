@@ -48,7 +48,12 @@ class ModelRuntime:
         entries_a_row = min(self.pool.capacity, self.lane.most_blocks() + blocks_for(source_context))
         # A row reads at most one slot of state, and writes at most one.
         entries_a_row += 2 * state_blocks
-        self._add_runner(self.lane, model.decoder, step_rows + self.lane.longest_span, step_rows * entries_a_row)
+        if model.pooler and model.pooler.is_encoder:
+            self.lane.indivisible = self.lane.pools = True
+            rows = max(step_rows, self.lane.context_length)
+            self._add_runner(self.lane, model.decoder, rows, rows)
+        else:
+            self._add_runner(self.lane, model.decoder, step_rows + self.lane.longest_span, step_rows * entries_a_row)
         if model.encoder and model.projector:
             rows = max(step_rows, source_context)
             self.lane.encoder = Lane(self.pool, step_rows, source_context, indivisible=True)
@@ -117,4 +122,4 @@ class ModelRuntime:
             step, self.compiled_to = stack.compile(self.kernels, buffers)
         if self._followers:
             step = self._followers.lead(step, buffers)
-        self.runners[lane] = Runner(stack, self.kernels, lane, buffers, step)
+        self.runners[lane] = Runner(stack, self.kernels, lane, buffers, step, self.model.pooler)

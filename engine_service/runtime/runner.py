@@ -9,13 +9,18 @@ from engine_service.cache.lane import Lane
 from engine_service.kernels.interface import Kernels, Step
 from engine_service.kernels.paging import RowBuffers
 from engine_service.models.base import Stack
+from engine_service.models.pooling import Pooler, Rows
 from engine_service.runtime.embedding import Embedder
 from engine_service.runtime.packing import pack
 from engine_service.scheduling.plan import Chunk
 
 
 class Runner:
-    def __init__(self, stack: Stack, kernels: Kernels, lane: Lane, buffers: RowBuffers, step: Step) -> None:
+    def __init__(
+        self, stack: Stack, kernels: Kernels, lane: Lane, buffers: RowBuffers, step: Step, pooler: Pooler | None = None
+    ) -> None:
+        """With a `pooler`, what stands for a sequence's logits is its one pooled row."""
+        self._pooler = pooler
         self._stack, self._kernels, self._buffers, self._step = stack, kernels, buffers, step
         self._embedder = Embedder(stack, lane)
         attentions = stack.dry_run().attentions
@@ -40,6 +45,17 @@ class Runner:
         hidden = self._step(hidden)
         if not wanted:
             return None
+        if self._pooler is not None:
+            return self._pooler.pool(self._kernels, hidden, _rows_to_pool(chunks))
         if wanted < rows:
             hidden = hidden.index_select(0, fields["wanted"][:wanted])
         return self._stack.logits(self._kernels, hidden)
+
+
+def _rows_to_pool(chunks: list[Chunk]) -> list[Rows]:
+    found, end = [], 0
+    for chunk in chunks:
+        start, end = end, end + chunk.end - chunk.start
+        if chunk.logits:
+            found.append(Rows(start, start + chunk.sequence.prompt.unpooled_tokens, end))
+    return found

@@ -50,7 +50,7 @@ class Plan(Generic[J]):
                 start, length = sequence.cached, len(sequence.tokens)
                 end = self._chunk_end(sequence, length, left)
                 if end > start:
-                    first_kept = length if self.lane.indivisible else length - job.keep
+                    first_kept = length if self.lane.indivisible and not self.lane.pools else length - job.keep
                     kept = end - start if first_kept <= start else max(end - first_kept, 0)
                     self.chunks.append(Chunk(sequence, start, end, kept))
                     left -= end - start

@@ -9,6 +9,7 @@ from engine_service.loop.task import Report, Summary
 from engine_service.output.stream import Logprobs
 from tandem.chunks import ChunkMerger
 from tandem.options.codec import write_config
+from tandem.tensors import encode_tensor
 from tandem.v1 import generation_pb2, inputs_pb2
 from tandem.v1 import outputs_pb2 as pb
 
@@ -64,6 +65,8 @@ def _add_summary(response: pb.GenerateResponse, summary: Summary) -> None:
     response.timings.queue_seconds = summary.queue_seconds
     response.timings.prefill_seconds = summary.prefill_seconds
     response.timings.decode_seconds = summary.decode_seconds
+    if summary.pooled is not None:
+        return response.pooled.CopyFrom(encode_tensor(summary.pooled))
     response.mode = getattr(pb, f"DECODING_MODE_{summary.options.mode.name}")
     response.config.CopyFrom(write_config(vars(summary.options)))
 
@@ -88,6 +91,8 @@ def describe(engine: Engine) -> generation_pb2.GetModelInfoResponse:
         bos_token_id=resources.bos_token_id,
         load=read_load(engine),
         weights_digest=resources.weights_digest,
+        task=model.pooler and ("MODEL_TASK_RERANK" if model.pooler.reranks else "MODEL_TASK_EMBED"),
+        embedding_size=model.pooler.width if model.pooler and not model.pooler.reranks else 0,
     )
 
 

@@ -198,7 +198,7 @@ class Session:
         if observation.span:
             for phase in ("queue", "prefill", "decode"):
                 observation.span.add_phase(phase, getattr(summary, f"{phase}_seconds"))
-        mode = summary.options.mode.name.lower()
+        mode = summary.options.mode.name.lower() if summary.pooled is None else "pooling"
         observation.end(grpc.StatusCode.OK, mode=mode, generated_tokens=summary.generated_tokens, **vars(summary.usage))
 
     def _release(self, submission: Submission) -> None:

@@ -15,10 +15,10 @@ _FORMATS: list[type[WeightSource]] = [SafetensorsFiles, TorchFiles]
 def open_weights(checkpoint: Checkpoint) -> WeightSource:
     if isinstance(checkpoint, GgufCheckpoint):
         return GgufFiles(checkpoint.header, checkpoint.config)
-    return with_scheme(checkpoint, _open_files(checkpoint))
+    return with_scheme(checkpoint, open_files(checkpoint))
 
 
-def _open_files(checkpoint: Checkpoint) -> WeightSource:
+def open_files(checkpoint: Checkpoint) -> WeightSource:
     for kind in _FORMATS:
         if (checkpoint.folder / kind.filename).is_file():
             return kind([checkpoint.folder / kind.filename])

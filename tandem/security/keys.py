@@ -68,7 +68,7 @@ class ApiKeys:
 
 def scope_inputs(request: EngineRequest, caller: Caller) -> None:
     """Confines the request's prompts to the caller's partition of the prefix cache."""
-    for inputs in (request.inputs, request.negative_inputs) if caller.partition else ():
+    for inputs in (request.inputs, request.negative_inputs, *request.pooling.inputs) if caller.partition else ():
         if kind := inputs.WhichOneof("kind"):
             prompt = getattr(inputs, kind)
             prompt.cache_salt = caller.scoped(prompt.cache_salt if prompt.HasField("cache_salt") else None)

@@ -2,6 +2,7 @@
 
 from tandem_client.async_client import AsyncClient, AsyncStream
 from tandem_client.client import Client, Stream
+from tandem_client.embeddings import Embeddings, RankedDocument, Ranking
 from tandem_client.errors import TandemError
 from tandem_client.launching import LaunchedClient, LaunchError, launch
 from tandem_client.media import Audio, Image, Media, Video
@@ -27,6 +28,7 @@ __all__ = [
     "Chat",
     "Client",
     "DecodingMode",
+    "Embeddings",
     "EmbedsPrompt",
     "EncoderDecoderPrompt",
     "FinishReason",
@@ -40,6 +42,8 @@ __all__ = [
     "Output",
     "Plugin",
     "PromptOptions",
+    "RankedDocument",
+    "Ranking",
     "Result",
     "Segment",
     "Stream",

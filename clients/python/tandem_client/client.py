@@ -12,9 +12,10 @@ from tandem.v1.generation_pb2_grpc import GenerationServiceStub
 from tandem.v1.inputs_pb2 import ProcessorInputs
 from tandem.v1.outputs_pb2 import GenerateResponse
 from tandem.values import to_ids
-from tandem_client import requests
+from tandem_client import embeddings, requests
 from tandem_client.batches import Batch
 from tandem_client.connection import Security, read_access
+from tandem_client.embeddings import Embeddings, EmbedInputs, EmbedOptions, Ranking, RerankOptions
 from tandem_client.errors import TandemError, translated_errors
 from tandem_client.options import Options, PromptOptions
 from tandem_client.prompts import Ids, Messages, PromptLike
@@ -134,6 +135,17 @@ class Client:
             finally:
                 call.cancel()
         return batch.results()
+
+    def embed(self, inputs: EmbedInputs, **options: Unpack[EmbedOptions]) -> Embeddings:
+        """Takes a text, token ids, or a list of those."""
+        request, is_single = embeddings.build_embed(inputs, options, self._model)
+        response = self._start(self._stub.Embed, request, Deadline(options, self._timeout))
+        return embeddings.read_embeddings(response, is_single=is_single)
+
+    def rerank(self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]) -> Ranking:
+        request = embeddings.build_rerank(query, documents, options, self._model)
+        response = self._start(self._stub.Rerank, request, Deadline(options, self._timeout))
+        return embeddings.read_ranking(response, request)
 
     def preprocess(self, prompt: "PromptLike | None" = None, **options: Unpack[PromptOptions]) -> ProcessorInputs:
         """The result can be stored, and given to `generate` in place of the prompt."""

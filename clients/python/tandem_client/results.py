@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from tandem.v1 import inputs_pb2
 from tandem.v1 import outputs_pb2 as pb
+from tandem.v1.embeddings_pb2 import MODEL_TASK_EMBED, MODEL_TASK_RERANK
 from tandem.v1.generation_pb2 import GetModelInfoResponse
 from tandem_client.config import config_as_keywords
 
@@ -168,6 +169,9 @@ class ModelInfo:
     weights_digest: str = ""
     # Every name that the server can answer for.
     models: list[str] = field(default_factory=list)
+    # "generate", "embed" or "rerank".
+    task: str = "generate"
+    embedding_size: int = 0
 
 
 _FINISH_REASONS = {pb.FinishReason.Value(f"FINISH_REASON_{reason.name}"): reason for reason in FinishReason}
@@ -185,6 +189,10 @@ def read_result(response: pb.GenerateResponse) -> Result:
     return result
 
 
+def read_usage(usage: pb.Usage) -> Usage:
+    return _record(Usage, usage)
+
+
 def read_info(info: GetModelInfoResponse) -> ModelInfo:
     values = {each.name: getattr(info, each.name) for each in fields(ModelInfo)}
     values |= {
@@ -194,6 +202,7 @@ def read_info(info: GetModelInfoResponse) -> ModelInfo:
         "runtime": dict(sorted(info.runtime.items())),
         "plugins": list(info.plugins),
         "models": list(info.models),
+        "task": {MODEL_TASK_EMBED: "embed", MODEL_TASK_RERANK: "rerank"}.get(info.task, "generate"),
     }
     return ModelInfo(**values)
 

@@ -61,14 +61,14 @@ def load(weights: Weights) -> Model:
         },
     )
     last_norm = weights.norm("decoder.final_layer_norm", config.layer_norm_epsilon)
-    if config.model_type == "t5" and config.scale_decoder_outputs:
-        last_norm = last_norm.reweighted(last_norm.weight * config.d_model**-0.5, config.d_model**-0.5)
+    scale = config.d_model**-0.5 if config.model_type == "t5" and config.scale_decoder_outputs else 1.0
     decoder = Decoder(
         kernels=weights.kernels,
         width=config.d_model,
         embedding=embeddings["decoder"],
         blocks=_layers(config, weights.under("decoder"), caches, decodes=True),
-        last_norm=last_norm,
+        last_norm=last_norm.reweighted(last_norm.weight * scale, scale),
+        last_norm_scale=scale,
         head=head,
     )
     return Model(decoder, encoder, encoder.projector(), takes_positions=False)
@@ -76,7 +76,7 @@ def load(weights: Weights) -> Model:
 
 def _layers(config: Any, stack: Weights, caches: list[LayerCache], *, decodes: bool) -> list[Block]:
     buckets = stack.floats("block.0.layer.0.SelfAttention.relative_attention_bias.weight")
-    bias = _distance_bias(buckets, config.relative_attention_max_distance, two_sided=not decodes)
+    bias = distance_bias(buckets, config.relative_attention_max_distance, two_sided=not decodes)
     layers: list[Block] = []
     for index, cache in enumerate(caches):
         block = stack.under(f"block.{index}.layer")
@@ -89,7 +89,7 @@ def _layers(config: Any, stack: Weights, caches: list[LayerCache], *, decodes: b
     return layers
 
 
-def _distance_bias(by_bucket: Tensor, max_distance: int, *, two_sided: bool) -> Tensor:
+def distance_bias(by_bucket: Tensor, max_distance: int, *, two_sided: bool) -> Tensor:
     """Near distances have a bucket each; farther ones share buckets that widen geometrically."""
     reach = max_distance + _EQUAL_ENDS
     signed = torch.arange(-reach, reach + 1)

@@ -9,6 +9,7 @@ from tandem.security.keys import Caller
 from tandem.serving.server import Context, failures_as_statuses
 from tandem.v1 import generation_pb2 as pb
 from tandem.v1.config_pb2 import GenerationConfig
+from tandem.v1.embeddings_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
 from tandem.v1.generation_pb2_grpc import GenerationServiceServicer
 from tandem.v1.outputs_pb2 import GenerateResponse
 
@@ -64,6 +65,18 @@ class GenerationServicer(GenerationServiceServicer):
                     strips_leading_space=vocabulary.strips_leading_space,
                     fingerprint=vocabulary.fingerprint,
                 )
+
+    async def Embed(self, request: EmbedRequest, context: Context) -> EmbedResponse:
+        async with failures_as_statuses(context):
+            pooling = self._catalog.find(request.model).pooling
+            vectors, response = await pooling.embed(request, self._server.caller(context))
+            for vector in vectors:
+                response.embeddings.add(values=vector.tolist())
+            return response
+
+    async def Rerank(self, request: RerankRequest, context: Context) -> RerankResponse:
+        async with failures_as_statuses(context):
+            return await self._catalog.find(request.model).pooling.rerank(request, self._server.caller(context))
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
         async with failures_as_statuses(context):

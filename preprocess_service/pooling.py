@@ -1,0 +1,177 @@
+"""The path of a call that embeds or reranks: tokenize, spread over the engines in groups, and join the results."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import grpc
+import numpy as np
+from numpy.typing import NDArray
+
+from preprocess_service.engines.fleet import Engines
+from preprocess_service.engines.relay import Relay
+from preprocess_service.prompts.sentences import Sentence, SentenceReader, Sentences
+from tandem.checkpoint import Checkpoint
+from tandem.errors import FieldError, RequestError
+from tandem.security.keys import Caller, scope_inputs
+from tandem.sentence_files import Normalize, SentenceModel, read_sentence_model
+from tandem.serving.server import Server
+from tandem.settings.preprocess import PreprocessSettings
+from tandem.telemetry.observing import Observation
+from tandem.tensors import decode_tensor
+from tandem.v1 import embeddings_pb2 as pb
+from tandem.v1.engine_pb2 import EngineRequest
+from tandem.v1.outputs_pb2 import Usage
+
+Vectors = NDArray[np.float32]
+
+# An engine has the next group at hand when it ends one, and another caller waits for few of them.
+_GROUPS_AN_ENGINE, _STEPS_A_GROUP = 2, 4
+_LIGHT_CALL_BYTES = 64 * 1024
+_MAX_REQUEST_ID_LENGTH = 256
+
+
+class Stages(Protocol):
+    """What is borrowed from the pipeline."""
+
+    server: Server
+
+    def off_loop(self, work: Callable[[], Any], *, is_light: bool) -> Awaitable[Any]: ...
+
+    def submit(self, request: EngineRequest, observation: Observation, streaming: bool) -> Relay: ...
+
+    def record(
+        self, observation: Observation, outcome: grpc.StatusCode, usage: Usage | None, relay: Relay | None
+    ) -> None: ...
+
+
+class Pooling:
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: Any, settings: PreprocessSettings, engines: Engines, stages: Stages
+    ) -> None:
+        self._name, self._settings, self._engines, self._stages = checkpoint.name, settings, engines, stages
+        self._model = read_sentence_model(checkpoint)
+        if self._model is not None:
+            self._reader = SentenceReader(checkpoint, self._model, tokenizer, settings.max_prompt_length)
+            self._width = self._model.width(checkpoint.text_config.hidden_size)
+
+    def require(self, task: str) -> None:
+        """`task` is "generates", "embeds" or "reranks"."""
+        own = "generates" if self._model is None else "reranks" if self._model.reranks else "embeds"
+        if task != own:
+            problem = f"{self._name} only {own}; this call needs a model that {task}"
+            raise FieldError("model", problem, grpc.StatusCode.FAILED_PRECONDITION)
+
+    async def embed(self, request: pb.EmbedRequest, caller: Caller) -> tuple[Vectors, pb.EmbedResponse]:
+        """The response lacks only the vectors, which each front writes in its own way."""
+        response = pb.EmbedResponse()
+        with self._call("tandem.embed", request, response, caller) as observation:
+            model = self._check("embeds", "inputs", len(request.inputs))
+            width = min(model.truncate_dim or self._width, self._width)
+            if request.HasField("dimensions") and not 0 < (width := request.dimensions) <= self._width:
+                raise FieldError("dimensions", f"got {width}; must be 1 to {self._width}")
+            self._check_answer_size(len(request.inputs))
+            vectors = await self._run(request, self._reader.for_embedding, response, caller, observation)
+        vectors = vectors[:, :width]
+        has_unit_length = bool(model.layers) and isinstance(model.layers[-1], Normalize)
+        is_cut_short = has_unit_length and request.HasField("dimensions") and width < self._width
+        if request.normalize or is_cut_short:
+            vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.float32(1e-12))
+        return vectors, response
+
+    async def rerank(self, request: pb.RerankRequest, caller: Caller) -> pb.RerankResponse:
+        response = pb.RerankResponse()
+        with self._call("tandem.rerank", request, response, caller) as observation:
+            model = self._check("reranks", "documents", len(request.documents))
+            if request.HasField("top_n") and request.top_n < 1:
+                raise FieldError("top_n", f"got {request.top_n}; must be at least 1")
+            logits = (await self._run(request, self._reader.for_reranking, response, caller, observation))[:, 0]
+        scores = np.exp(-np.logaddexp(0, -logits)) if model.gives_probability or request.normalize else logits
+        # By the logits, which still differ where a sigmoid has rounded to one.
+        for index in np.argsort(-logits, kind="stable")[: request.top_n or None]:
+            response.results.add(index=index, score=scores[index])
+        return response
+
+    @contextmanager
+    def _call(self, name: str, request: Any, response: Any, caller: Caller) -> Iterator[Observation]:
+        server, outcome = self._stages.server, grpc.StatusCode.CANCELLED
+        response.request_id = request.request_id[:_MAX_REQUEST_ID_LENGTH] or uuid.uuid4().hex
+        observation = Observation(server.observer, name, response.request_id, caller)
+        try:
+            if (length := len(request.request_id)) > _MAX_REQUEST_ID_LENGTH:
+                raise FieldError("request_id", f"got {length} characters; at most {_MAX_REQUEST_ID_LENGTH} are allowed")
+            with server.admission.place(request.ByteSize()):
+                yield observation
+            outcome = grpc.StatusCode.OK
+        except Exception as error:
+            outcome = error.code if isinstance(error, RequestError) else grpc.StatusCode.INTERNAL
+            raise
+        finally:
+            self._stages.record(observation, outcome, response.usage if outcome is grpc.StatusCode.OK else None, None)
+
+    def _check(self, task: str, field: str, count: int) -> SentenceModel:
+        self.require(task)
+        assert self._model is not None
+        most = self._settings.max_batch_size
+        if not 0 < count <= most:
+            raise FieldError(field, f"got {count} {field}; must be 1 to {most}")
+        return self._model
+
+    def _check_answer_size(self, count: int) -> None:
+        size, most = count * self._width * 4, self._stages.server.listen.max_unread_megabytes * 2**20
+        if size > most:
+            problem = f"got {count} inputs, whose embeddings take {size} bytes; an answer may take {most}"
+            raise FieldError("inputs", problem, grpc.StatusCode.RESOURCE_EXHAUSTED)
+
+    async def _run(
+        self, request: Any, read: Callable[[Any], Sentences], response: Any, caller: Caller, observation: Observation
+    ) -> Vectors:
+        info = self._engines.require_engine()
+        is_light = request.ByteSize() <= _LIGHT_CALL_BYTES
+        sentences: Sentences = await self._stages.off_loop(lambda: read(request), is_light=is_light)
+        if observation.span:
+            observation.span.add_phase("preprocess", time.perf_counter() - observation.started)
+        usage, options = response.usage, request.options
+        usage.truncated_tokens = sentences.truncated_tokens
+        salt = options.cache_salt if options.HasField("cache_salt") else None
+        vectors = np.empty((len(sentences.items), self._width), np.float32)
+        groups = _groups(sentences.items, _STEPS_A_GROUP * int(info.runtime["step_tokens"]))
+
+        async def work() -> None:
+            for group in groups:
+                message = EngineRequest(request_id=response.request_id, traceparent=caller.traceparent)
+                message.pooling.unpooled_tokens = sentences.unpooled_tokens
+                for ids, types in sentences.items[group]:
+                    given = {"prompt_token_ids": ids, "token_type_ids": types, "cache_salt": salt}
+                    message.pooling.inputs.add(decoder_only=given)
+                scope_inputs(message, caller)
+                relay = self._stages.submit(message, observation, streaming=False)
+                try:
+                    answer, _ = await relay.take()
+                finally:
+                    relay.cancel()
+                vectors[group] = decode_tensor(answer.pooled, "pooled")
+                usage.prompt_tokens += answer.usage.prompt_tokens
+                usage.cached_tokens += answer.usage.cached_tokens
+
+        engines = max(sum(self._engines.in_use().values()), 1)
+        workers = [asyncio.create_task(work()) for _ in range(_GROUPS_AN_ENGINE * engines)]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+        return vectors
+
+
+def _groups(sentences: list[Sentence], tokens: int) -> Iterator[slice]:
+    """Runs of about so many tokens."""
+    start = size = 0
+    for end, sentence in enumerate(sentences, start=1):
+        size += len(sentence.ids)
+        if size >= tokens or end == len(sentences):
+            yield slice(start, end)
+            start, size = end, 0

@@ -1,0 +1,154 @@
+"""Embed and Rerank, from the Python client through both services, against sentence-transformers."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tandem_client import AsyncClient, TandemError
+from tests.support.sentence_models import POSITIONS, embedder, reranker, texts
+
+TEXTS = [*texts(90), "", "  the dog \n", "<pad> the", "unknown words"]
+
+
+@pytest.fixture(scope="module")
+def oracle(embedding):
+    return embedder(embedding.folder)
+
+
+@pytest.mark.parametrize("options", [{}, {"prompt_name": "query"}, {"prompt": "green Hills and "}, {"prompt": ""}])
+def test_embeddings(embedding, oracle, options):
+    result = embedding.embed(TEXTS, **options)
+    assert result.vectors.dtype == np.float32
+    assert_allclose(result.vectors, oracle.encode(TEXTS, **options), atol=1e-5)
+    embedding.engine.assert_no_leak()
+
+
+def test_usage_says_how_much_was_cut(embedding):
+    usage = embedding.embed(["dog " * 100, "the dog"]).usage
+    assert (usage.prompt_tokens, usage.truncated_tokens) == (48 + 4, 102 - 48)
+
+
+def test_max_length_may_reach_the_models_positions(embedding):
+    oracle, text = embedder(embedding.folder), " ".join(TEXTS)
+    oracle.max_seq_length = POSITIONS
+    assert_allclose(embedding.embed(text, max_length=POSITIONS).vectors, oracle.encode(text), atol=1e-5)
+
+
+def test_an_embedding_is_the_same_bits_in_any_company(embedding):
+    together = embedding.embed(TEXTS).vectors
+    assert_array_equal(embedding.embed(TEXTS[::-1]).vectors[::-1], together)
+    with ThreadPoolExecutor(8) as pool:
+        assert_array_equal([each.vectors for each in pool.map(embedding.embed, TEXTS)], together)
+
+
+def test_token_ids_run_as_they_are(embedding, oracle):
+    ids = oracle.tokenizer("the lazy dog").input_ids
+    assert_array_equal(embedding.embed(ids).vectors, embedding.embed("the lazy dog").vectors)
+    assert_array_equal(*embedding.embed([np.array(ids), "the lazy dog"]).vectors)
+
+
+def test_fewer_dimensions_keep_unit_length(embedding, oracle):
+    expected = oracle.encode(TEXTS[:4], truncate_dim=9, normalize_embeddings=True)
+    assert_allclose(embedding.embed(TEXTS[:4], dimensions=9).vectors, expected, atol=1e-5)
+
+
+def test_info(embedding, reranking):
+    assert (embedding.info().task, embedding.info().embedding_size) == ("embed", 83)
+    assert (reranking.info().task, reranking.info().embedding_size) == ("rerank", 0)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "message"),
+    [
+        ([], {}, "inputs: got 0 inputs; must be 1 to 4096"),
+        (["a"] * 4097, {}, "inputs: got 4097"),
+        (["a"] * 4000, {}, "inputs: .* an answer may take 1048576"),
+        (["a", "dog " * 47], {"truncate": False}, r"inputs\[1\].text: got 49 tokens; at most 48"),
+        (["a", "a" * 8_000_000], {}, r"inputs\[1\].text: .* at most 8000000"),
+        (["a", [5] * 49], {}, r"inputs\[1\].tokens.ids: got 49 tokens"),
+        (["a", [5, 40]], {}, r"inputs\[1\].tokens.ids\[1\]: got 40"),
+        (["a", []], {}, r"inputs\[1\].tokens.ids: makes no token"),
+        ([[5]], {"prompt_name": "query"}, "cannot follow a prompt"),
+        ("a", {"prompt_name": "passage"}, "options.prompt_name: got 'passage'; this model has 'query', 'document'"),
+        ("a", {"prompt": "dog " * 60}, "has no token after its prompt"),
+        ("a", {"dimensions": 84}, "dimensions: got 84; must be 1 to 83"),
+        ("a", {"dimensions": 0}, "dimensions: got 0"),
+        ("a", {"max_length": 2}, "options.max_length: got 2; must be 3 to 300"),
+        ("a", {"max_length": 301}, "options.max_length: got 301"),
+        ("a", {"request_id": "x" * 257}, "request_id: got 257"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_named(embedding, inputs, options, message):
+    with pytest.raises(TandemError, match=message):
+        embedding.embed(inputs, **options)
+
+
+def test_the_client_refuses_wrong_arguments(embedding):
+    with pytest.raises(TypeError, match="top_n is not an option"):
+        embedding.embed("a", top_n=1)
+    with pytest.raises(TypeError, match=r"inputs\[1\]"):
+        embedding.embed(["a", None])
+    with pytest.raises(TypeError, match="documents must be a list"):
+        embedding.rerank("a", "one document")
+    with pytest.raises(ValueError, match="one of prompt and prompt_name"):
+        embedding.embed("a", prompt="", prompt_name="query")
+
+
+def test_a_model_answers_only_its_own_call(embedding, reranking):
+    calls = {
+        "only embeds; this call needs a model that generates": lambda: embedding.generate("the"),
+        "only embeds; this call needs a model that reranks": lambda: embedding.rerank("the", ["dog"]),
+        "only reranks; this call needs a model that embeds": lambda: reranking.embed("the"),
+    }
+    for message, call in calls.items():
+        with pytest.raises(TandemError, match=message) as caught:
+            call()
+        assert caught.value.code == grpc.StatusCode.FAILED_PRECONDITION
+
+
+@pytest.mark.parametrize("query", ["the lazy dog", "green " * 140, "dog runs " * 200], ids=len)
+def test_ranking(reranking, query):
+    documents = [*texts(20, longest=400), ""]
+    expected = reranker(reranking.folder).predict([(query, each) for each in documents])
+    results = reranking.rerank(query, documents).results
+    assert_allclose([each.score for each in results], np.sort(expected)[::-1], atol=1e-5)
+    assert_allclose([each.score for each in results], [expected[each.index] for each in results], atol=1e-5)
+    assert sorted(each.text for each in results) == sorted(documents)
+    assert reranking.rerank(query, documents, top_n=3).results == results[:3]
+
+
+def test_equal_documents_keep_their_order(reranking):
+    ranking = reranking.rerank("the", ["a dog runs", "a dog", "a dog jumps"], max_document_tokens=2, top_n=9)
+    assert [each.index for each in ranking.results] == [0, 1, 2]
+    assert len({each.score for each in ranking.results}) == 1
+    assert (ranking.usage.prompt_tokens, ranking.usage.truncated_tokens) == (18, 2)
+
+
+@pytest.mark.parametrize(
+    ("documents", "options", "message"),
+    [
+        ([], {}, "documents: got 0"),
+        (["a"], {"top_n": 0}, "top_n: got 0"),
+        (["a"], {"max_document_tokens": 0}, "max_document_tokens: got 0"),
+        (["a", "a " * 300], {"truncate": False}, r"documents\[1\]: got 304 tokens"),
+    ],
+)
+def test_bad_rankings_are_named(reranking, documents, options, message):
+    with pytest.raises(TandemError, match=message):
+        reranking.rerank("the", documents, **options)
+
+
+async def test_the_async_client(embedding, reranking):
+    async with AsyncClient(embedding.address) as one, AsyncClient(reranking.address) as other:
+        assert_array_equal((await one.embed(TEXTS[:3])).vectors, embedding.embed(TEXTS[:3]).vectors)
+        assert (await other.rerank("the", TEXTS[:3])).results == reranking.rerank("the", TEXTS[:3]).results
+
+
+def test_a_call_that_is_given_up_frees_the_engine(embedding):
+    with pytest.raises(TandemError, match=r"(?i)deadline"):
+        embedding.embed(["dog " * 298] * 3000, max_length=POSITIONS, timeout=0.5)
+    embedding.engine.assert_no_leak()
