@@ -35,10 +35,12 @@ def run(
     on_ready: Callable[[str], None],
     *,
     on_metrics: Callable[[str], None] | None = None,
+    wait_for_neighbours: Callable[[], int] = lambda: 1,
 ) -> None:
     """Serves until SIGINT or SIGTERM. `on_ready` gets the address once the service is healthy.
 
     Before that, `on_metrics` gets the address of the metrics, if they are on. The default logs it.
+    `wait_for_neighbours` returns once all engines on this device hold their weights, with how many will make a cache.
     """
     # Read when torch is imported. Its idle threads would otherwise spin on the cores that the kernels need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -18,11 +18,11 @@ class Addresses(NamedTuple):
     metrics: str | None
 
 
-def server_options(max_message_bytes: int = MAX_MESSAGE_BYTES) -> list[tuple[str, int]]:
+def server_options(max_message_bytes: int = MAX_MESSAGE_BYTES, *, shares_port: bool = False) -> list[tuple[str, int]]:
     return [
         ("grpc.max_receive_message_length", max_message_bytes),
-        # gRPC would otherwise let a second server share the port, and split the traffic silently.
-        ("grpc.so_reuseport", 0),
+        # By default gRPC lets a second server share the port, and split the traffic silently.
+        ("grpc.so_reuseport", int(shares_port)),
         # Accept keepalive pings at any rate, on calls that are silent for long too.
         ("grpc.http2.max_ping_strikes", 0),
         ("grpc.keepalive_permit_without_calls", 1),

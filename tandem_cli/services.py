@@ -16,11 +16,16 @@ from tandem.settings.listen import ListenSettings
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.settings.torchrun import torchrun_placement
 from tandem.telemetry.logs import start_logging
-from tandem_cli.engine_process import EngineProcess
+from tandem_cli.engine_process import EngineProcesses
+from tandem_cli.model_flags import FlagsFor, plan
 from tandem_cli.terminal import fail, printable
 
 _MODEL_HELP = "A hub name, a folder, a GGUF file, or one on the hub as in owner/repository:Q4_K_M."
 Model = Annotated[str, Argument(help=_MODEL_HELP, envvar="TANDEM_MODEL", metavar="MODEL")]
+MoreModels = Annotated[
+    list[str] | None,
+    Argument(help="Further models, behind the same ports.", envvar="TANDEM_MORE_MODELS", metavar="[MODEL]..."),
+]
 
 # `serve` has an engine of its own, and secures the way to it by itself.
 NOT_FOR_SERVE = {"resolve_seconds", "engine", "engine_api_key", "engine_api_key_file", "engine_tls"}
@@ -32,20 +37,30 @@ _PREPROCESS_MODULES = [*_SHARED_MODULES, "av", "cachetools", "jinja2", "num2word
 _ENGINE_MODULES = [*_SHARED_MODULES, "cachetools", "llguidance", "psutil", "safetensors", "torch", "xxhash"]
 
 
-def serve(model: Model, listen: ListenSettings, computing: EngineSettings, front: PreprocessSettings) -> None:
-    """Run both services, as two processes that end together."""
-    with _service("serve", _ENGINE_MODULES, listen):
-        is_follower = (placement := torchrun_placement(computing)) is not None and placement.rank > 0
-    if is_follower:
-        return engine(model, listen, computing)
-    # Any local process can reach the engine's port, so it takes only a key that these two alone know.
+def serve(
+    model: Model,
+    listen: ListenSettings,
+    computing: EngineSettings,
+    front: PreprocessSettings,
+    more_models: MoreModels = None,
+    flags_for: FlagsFor = None,
+) -> None:
+    """Run both services: a preprocessor, and an engine for each model."""
+    models = [model, *(more_models or ())]
+    # Any local process can reach an engine's port, so it takes only a key that these processes alone know.
     key = secrets.token_urlsafe(32)
-    process = EngineProcess(model, _for_own_engine(listen, key), computing)
-    with _service("serve", _ENGINE_MODULES + _PREPROCESS_MODULES, listen), process:
-        from preprocess_service.main import run
+    front = dataclasses.replace(front, engine_api_key=key)
+    with _service("serve", _ENGINE_MODULES + _PREPROCESS_MODULES, listen):
+        plans, engines = plan(models, front, computing, flags_for, NOT_FOR_SERVE)
+        placements = list(filter(None, map(torchrun_placement, engines.values())))
+        if placements and more_models:
+            raise StartupError("torchrun starts the ranks of one model; run an engine for each, behind a preprocessor")
+        if placements and placements[0].rank:
+            return engine(model, listen, engines[model])
+        with EngineProcesses(engines, _for_own_engine(listen, key)) as processes:
+            from preprocess_service.main import run
 
-        front = dataclasses.replace(front, engine_api_key=key)
-        run(model, listen, front, _announcer("Tandem", model), start_engine=process.start)
+            run(plans, listen, front, _announcer("Tandem", *models), start_engines=processes.start_all)
 
 
 def engine(model: Model, listen: ListenSettings, settings: EngineSettings) -> None:
@@ -56,12 +71,20 @@ def engine(model: Model, listen: ListenSettings, settings: EngineSettings) -> No
         run(model, listen, settings, _announcer("The engine", model))
 
 
-def preprocess(model: Model, listen: ListenSettings, settings: PreprocessSettings) -> None:
+def preprocess(
+    model: Model,
+    listen: ListenSettings,
+    settings: PreprocessSettings,
+    more_models: MoreModels = None,
+    flags_for: FlagsFor = None,
+) -> None:
     """Run the preprocessing service, which callers talk to."""
+    models = [model, *(more_models or ())]
     with _service("preprocess", _PREPROCESS_MODULES, listen):
         from preprocess_service.main import run
 
-        run(model, listen, settings, _announcer("The preprocessor", model))
+        plans, _ = plan(models, settings, None, flags_for, set())
+        run(plans, listen, settings, _announcer("The preprocessor", *models))
 
 
 def _for_own_engine(listen: ListenSettings, key: str) -> ListenSettings:
@@ -79,8 +102,8 @@ def _for_own_engine(listen: ListenSettings, key: str) -> ListenSettings:
     )
 
 
-def _announcer(subject: str, model: str) -> Callable[[str], None]:
-    return lambda address: print(f"{subject} is serving {printable(model)} on {address}", flush=True)
+def _announcer(subject: str, *models: str) -> Callable[[str], None]:
+    return lambda address: print(f"{subject} is serving {printable(', '.join(models))} on {address}", flush=True)
 
 
 @contextmanager

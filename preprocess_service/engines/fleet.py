@@ -56,12 +56,16 @@ class Engines:
         self._router = Router()
         self._weights = WeightsCheck()
         self._task: asyncio.Task[None] | None = None
+        # Why no engine will come back.
+        self._loss: str | None = None
 
     @property
     def problem(self) -> str | None:
         """Why no request can be served now."""
         if self._ready:
             return None
+        if self._loss:
+            return self._loss
         problems = [link.problem for link in self.links.values() if link.problem]
         problems += [*self._unresolved.values(), *self._weights.refusals.values()]
         return "; ".join(problems) or "This preprocessor has no engine yet"
@@ -80,6 +84,11 @@ class Engines:
         self._task = asyncio.create_task(self._keep_resolving(shared))
         for link in list(self.links.values()):
             await link.tried.wait()
+        await self._update()
+
+    async def give_up(self, problem: str) -> None:
+        """For an engine that has ended for good: another program may get its port, and must not be called."""
+        self._loss = problem
         await self._update()
 
     async def close(self) -> None:
@@ -107,7 +116,7 @@ class Engines:
 
     async def _resolve(self, shared: LinkSettings) -> None:
         await asyncio.gather(*map(self._look_up, self._addresses))
-        wanted = {address: target for target, addresses in self._addresses.items() for address in addresses}
+        wanted = self._wanted()
         for address, target in wanted.items():
             if address not in self.links:
                 self.links[address] = EngineLink(address, self._settings.engine_tls_name or target.host, shared)
@@ -117,6 +126,11 @@ class Engines:
             if not self.links[address].own_load:
                 logger.info("The engine at %s is no longer listed", address)
                 await self.links.pop(address).close()
+
+    def _wanted(self) -> dict[str, Target]:
+        if self._loss:
+            return {}
+        return {address: target for target, addresses in self._addresses.items() for address in addresses}
 
     async def _look_up(self, target: Target) -> None:
         try:
@@ -133,7 +147,7 @@ class Engines:
 
     async def _update(self) -> None:
         """Runs whenever a link's state or the list of addresses may have changed."""
-        addresses = {address for addresses in self._addresses.values() for address in addresses}
+        addresses = self._wanted()
         listed = [link for address, link in self.links.items() if address in addresses]
         self._ready = [link for link in self._weights.agreeing(listed) if not link.problem]
         await self._set_serving(bool(self._ready))

@@ -5,8 +5,9 @@ import ipaddress
 import logging
 import signal
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
+from enum import Enum, auto
 from typing import Any
 
 import grpc
@@ -32,27 +33,48 @@ LIVENESS = "liveness"
 _STOP_GRACE_SECONDS = 2.0
 
 
+class Sharing(Enum):
+    """Whether other processes of the same command listen on a server's ports. The kernel deals out the connections."""
+
+    ALONE = auto()
+    FIRST = auto()
+    # It takes its gRPC port only at `start`, so that no caller waits for it to load. Its metrics are for the first.
+    LATER = auto()
+
+
 class Server:
     """Reads its files and takes its ports when made, so that a fault in them is reported before a model loads."""
 
-    def __init__(self, service_name: str, short_name: str, listen: ListenSettings, max_requests: int) -> None:
-        self.listen = listen
+    def __init__(
+        self,
+        service_name: str,
+        short_name: str,
+        listen: ListenSettings,
+        max_requests: int,
+        sharing: Sharing = Sharing.ALONE,
+    ) -> None:
+        self.listen, self.sharing = listen, sharing
+        # What `open_socket` has taken, by flag.
+        self.other_ports: dict[str, int] = {}
         self.keys = ApiKeys(read_keys(listen.api_key or (), listen.api_key_file, "--api-key"))
         self.tls = server_tls(listen.tls_cert, listen.tls_key, listen.tls_client_ca)
         self.admission = Admission(max_requests, listen.max_held_megabytes)
         self.observer = Observer(short_name, listen)
         self.grpc = grpc.aio.server(
-            options=server_options(listen.max_message_megabytes * 2**20),
+            options=server_options(listen.max_message_megabytes * 2**20, shares_port=sharing is not Sharing.ALONE),
             interceptors=[Guard(service_name, self.keys, self.observer.results)],
         )
         self._service_name = service_name
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         reflection.enable_server_reflection([service_name, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc)
-        self.port = self._take_port(join_address(listen.host, listen.port))
+        if sharing is Sharing.FIRST:
+            self._require_free(listen.port, "--port")
+        self.port = listen.port if sharing is Sharing.LATER else self._take_port()
         self.address = join_address(listen.host, self.port)
-        self.metrics_address = None if listen.metrics_port is None else serve_metrics(listen.host, listen.metrics_port)
-        if not _is_loopback(listen.host):
+        metrics_host = "127.0.0.1" if sharing is Sharing.LATER else listen.host
+        self.metrics_address = None if listen.metrics_port is None else serve_metrics(metrics_host, listen.metrics_port)
+        if sharing is not Sharing.LATER and not _is_loopback(listen.host):
             self._warn_of_exposure()
 
     def caller(self, context: Context) -> Caller:
@@ -60,12 +82,11 @@ class Server:
 
     def open_socket(self, port: int, flag: str) -> socket.socket:
         """Listens on another port of the same host."""
-        host = self.listen.host.strip("[]")
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
-        except OSError as error:
-            raise StartupError(f"{flag}: cannot listen on {join_address(host, port)}: {error}") from error
+        if self.sharing is Sharing.FIRST:
+            self._require_free(port, flag)
+        opened = self._bind(port, flag, is_shared=self.sharing is not Sharing.ALONE)
+        self.other_ports[flag] = opened.getsockname()[1]
+        return opened
 
     def announce_metrics(self) -> None:
         if self.metrics_address:
@@ -74,6 +95,8 @@ class Server:
     async def start(self, *, serving: bool) -> None:
         await self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
         await self.set_serving(serving)
+        if self.sharing is Sharing.LATER:
+            self._take_port()
         await self.grpc.start()
 
     async def set_serving(self, serving: bool) -> None:
@@ -82,13 +105,14 @@ class Server:
         for name in ("", self._service_name):
             await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
-    async def drain(self) -> None:
-        """Refuses new requests, and waits for the others until the time is up or Ctrl-C is pressed."""
+    async def drain(self, *peers: Awaitable[object]) -> None:
+        """Refuses new requests, and waits for the others, and for `peers`, until the time is up or Ctrl-C is hit."""
         self.admission.is_draining = True
         await self.set_serving(False)
         if self.admission.requests:
             logger.info("Finishing %d requests; Ctrl-C stops at once", self.admission.requests)
-            draining = asyncio.create_task(self.admission.drain())
+        if self.admission.requests or peers:
+            draining = asyncio.create_task(_all_of(self.admission.drain(), *peers))
             asyncio.get_running_loop().add_signal_handler(signal.SIGINT, draining.cancel)
             await asyncio.wait([draining], timeout=self.listen.drain_seconds)
             draining.cancel()
@@ -98,7 +122,20 @@ class Server:
         await self.grpc.stop(_STOP_GRACE_SECONDS)
         self.observer.close()
 
-    def _take_port(self, address: str) -> int:
+    def _require_free(self, port: int, flag: str) -> None:
+        """Two commands that both share their ports would otherwise split the traffic silently."""
+        self._bind(port, flag, is_shared=False).close()
+
+    def _bind(self, port: int, flag: str, *, is_shared: bool) -> socket.socket:
+        host = self.listen.host.strip("[]")
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::", reuse_port=is_shared)
+        except OSError as error:
+            raise StartupError(f"{flag}: cannot listen on {join_address(host, port)}: {error}") from error
+
+    def _take_port(self) -> int:
+        address = join_address(self.listen.host, self.listen.port)
         try:
             if self.tls:
                 return self.grpc.add_secure_port(address, self.tls.for_grpc())
@@ -117,6 +154,10 @@ class Server:
             )
         elif not self.tls:
             logger.warning("Listening on %s with no TLS: API keys cross the network in the clear", self.address)
+
+
+async def _all_of(*awaitables: Awaitable[object]) -> None:
+    await asyncio.gather(*awaitables)
 
 
 def stop_on_signals(stop: asyncio.Event) -> None:

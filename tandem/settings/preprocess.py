@@ -14,7 +14,10 @@ from tandem.settings.formats import ReasoningFormat, ToolCallFormat
 class PreprocessSettings(CheckpointSettings):
     engine: Annotated[
         list[str] | None,
-        Option(help="An engine's HOST:PORT, or a name for several. May be repeated. Generating needs one."),
+        Option(
+            help="An engine's HOST:PORT, or a name for several; with several models, MODEL=HOST:PORT. "
+            "May be repeated. Generating needs one."
+        ),
     ] = None
     engine_api_key: Annotated[str | None, Option(help="The key to present to engines.")] = field(
         default=None, repr=False
@@ -40,6 +43,13 @@ class PreprocessSettings(CheckpointSettings):
     batch_concurrency: Annotated[int, Option(help="The most requests of one batch that run at once.", min=1)] = 512
     http_port: Annotated[
         int | None, Option(help="Also serve the HTTP API on this port; 0 picks a free one.", min=0, max=65535)
+    ] = None
+    preprocessors: Annotated[
+        int, Option(help="How many preprocessors share the ports, each with a part of the connections.", min=1, max=256)
+    ] = 1
+    served_name: Annotated[
+        list[str] | None,
+        Option(help="A name to list and answer to; with several models, NAME=MODEL. May be repeated."),
     ] = None
     chat_template: Annotated[Path | None, Option(help="A Jinja file to use in place of the model's template.")] = None
     tool_call_format: Annotated[

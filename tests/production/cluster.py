@@ -46,7 +46,15 @@ def _fork(kind, model, make_settings, values, env):
     listen = ListenSettings(**{"port": 0, "metrics_port": 0} | listening)
     with tempfile.NamedTemporaryFile(prefix=f"tandem-{kind}-", suffix=".log") as log:
         ours, theirs = _FORKS.Pipe()
-        arguments = (kind, str(model), listen, make_settings(**values), env or {}, log.name, theirs)
+        arguments = (
+            kind,
+            model if isinstance(model, list) else str(model),
+            listen,
+            make_settings(**values),
+            env or {},
+            log.name,
+            theirs,
+        )
         process = _FORKS.Process(target=_run, args=arguments)
         process.start()
         theirs.close()
@@ -69,6 +77,7 @@ def engine(model, env=None, **values):
 
 
 def front(model, *engines, env=None, **values):
+    """`model` may be a list of ModelPlan, which name their own engines."""
     return _fork("front", model, PreprocessSettings, {"engine": list(map(str, engines)), **values}, env)
 
 

@@ -25,10 +25,12 @@ def test_every_setting_is_a_flag_and_every_flag_has_a_variable():
 
     commands = typer.main.get_command(app).commands
     flags = {name: {parameter.name for parameter in command.params} for name, command in commands.items()}
+    several = {"more_models", "flags_for"}
     assert flags["engine"] == names(EngineSettings)
-    assert flags["preprocess"] == names(PreprocessSettings)
-    assert flags["serve"] == names(EngineSettings, PreprocessSettings) - NOT_FOR_SERVE
-    for parameter in (each for command in commands.values() for each in command.params if each.name != "prompt"):
+    assert flags["preprocess"] == names(PreprocessSettings) | several
+    assert flags["serve"] == names(EngineSettings, PreprocessSettings) - NOT_FOR_SERVE | several
+    operands = ("prompt", "source", "output")
+    for parameter in (each for command in commands.values() for each in command.params if each.name not in operands):
         assert parameter.envvar == "TANDEM_" + parameter.opts[0].lstrip("-").replace("-", "_").upper()
 
 

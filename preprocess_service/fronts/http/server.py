@@ -1,11 +1,9 @@
 """The HTTP listener, on the host and with the TLS of the gRPC server."""
 
 import logging
-import socket
 
 from aiohttp import web
 
-from tandem.errors import StartupError
 from tandem.serving.server import Server
 from tandem.transport import join_address
 
@@ -21,11 +19,7 @@ class HttpServer:
     def __init__(self, server: Server, port: int) -> None:
         self._host, self._tls = server.listen.host.strip("[]"), server.tls
         self._runner: web.AppRunner | None = None
-        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
-        try:
-            self._socket = socket.create_server((self._host, port), family=family, dualstack_ipv6=self._host == "::")
-        except OSError as error:
-            raise StartupError(f"--http-port: cannot listen on {join_address(self._host, port)}: {error}") from error
+        self._socket = server.open_socket(port, "--http-port")
 
     async def start(self, application: web.Application) -> None:
         self._runner = web.AppRunner(

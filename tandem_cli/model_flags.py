@@ -1,0 +1,73 @@
+"""--flags-for: flags that hold for one of a command's models."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Annotated, Any
+
+from typer import Option, Typer
+from typer.main import get_command
+
+from tandem.errors import StartupError
+from tandem.settings.engine import EngineSettings
+from tandem.settings.models import ModelPlan, S, place_of, plan_models, settings_at
+from tandem.settings.preprocess import PreprocessSettings
+from tandem_cli.flags import with_flags
+
+FlagsFor = Annotated[
+    list[str] | None,
+    Option(help='Flags for one model alone, as in MODEL="--precision int8". May be repeated.', metavar="MODEL=FLAGS"),
+]
+
+_OF_THE_WHOLE_FRONT = "engine|http_port|cors_origin|preprocessors|served_name|max_requests|batch_.*|max_batch_size"
+
+
+def plan(
+    models: Sequence[str],
+    front: PreprocessSettings,
+    computing: EngineSettings | None,
+    flags_for: Sequence[str] | None,
+    without: set[str],
+) -> tuple[list[ModelPlan], dict[str, EngineSettings]]:
+    """Each model's settings: in the preprocessor, and with `computing` in its engine. `without` is as the command's."""
+    plans = plan_models(models, front)
+    engines = {model: settings_at(place, computing) for place, model in enumerate(models)} if computing else {}
+    for text in flags_for or ():
+        name, _, flags = text.partition("=")
+        owner = plans[place_of(name, plans, "--flags-for")]
+        values = _parse(flags, name, without, has_engine=computing is not None)
+        owner.settings = _with(owner.settings, values)
+        if computing:
+            engines[owner.source] = _with(engines[owner.source], values)
+    return plans, engines
+
+
+def _with(settings: S, values: dict[str, Any]) -> S:
+    return replace(settings, **{field.name: values[field.name] for field in fields(settings) if field.name in values})
+
+
+def _parse(flags: str, model: str, without: set[str], *, has_engine: bool) -> dict[str, Any]:
+    """The values of just those flags that are given, read as the command itself would read them."""
+    values: dict[str, Any] = {}
+
+    def collect(computing: EngineSettings, front: PreprocessSettings) -> None:
+        values.update(vars(computing) | vars(front))
+
+    app = Typer(add_completion=False)
+    app.command(add_help_option=False)(with_flags(collect))
+    command = get_command(app)
+    try:
+        context = command.make_context("--flags-for", shlex.split(flags))
+    except Exception as error:
+        problem = error.format_message() if hasattr(error, "format_message") else error
+        raise StartupError(f"--flags-for {model}: {problem}") from error
+    command.invoke(context)
+    given = [name for name in values if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"]
+    if not given:
+        raise StartupError(f'--flags-for {model}: no flag follows; write {model}="--flag value"')
+    of_the_front = {field.name for field in fields(PreprocessSettings)}
+    for name in given:
+        if name in without or re.fullmatch(_OF_THE_WHOLE_FRONT, name) or not (has_engine or name in of_the_front):
+            raise StartupError(f"--flags-for {model}: --{name.replace('_', '-')} cannot be set for one model here")
+    return {name: values[name] for name in given}
