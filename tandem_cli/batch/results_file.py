@@ -123,4 +123,10 @@ class ResultsFile:
 def _is_torn(line: bytes) -> bool:
     # After a power cut, what had not reached the disk can read as NULs.
     written = line.rstrip(b"\0")
-    return not line.endswith(b"\n") and any(start.startswith(written[: len(start)]) for start in _BEGINNINGS)
+    if line.endswith(b"\n") or not any(start.startswith(written[: len(start)]) for start in _BEGINNINGS):
+        return False
+    try:
+        # Results that are joined, by CR or by nothing, are whole, and must not be cut off as one.
+        return json.JSONDecoder().raw_decode(written.decode("latin-1"))[1] == len(written)
+    except ValueError:
+        return True

@@ -118,6 +118,10 @@ def test_an_output_that_an_editor_saved(job):
     assert "Nothing is missing" in job.run()
     job.output.write_text("\n".join(lines * 2))
     assert "a second result" in job.run(status=1)
+    for joined in ("\r".join(lines).encode(), "".join(lines).encode()):
+        job.output.write_bytes(joined)
+        assert "Line 1 of" in job.run(status=1)
+        assert job.output.read_bytes() == joined
 
 
 def test_failures_stand_until_a_retry_is_asked_for(job):
