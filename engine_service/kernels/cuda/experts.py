@@ -4,7 +4,7 @@ Visits are sorted into tiles, each of which has one expert, so that a tile reads
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,10 +14,12 @@ import triton.language as tl
 from torch import Tensor
 
 from engine_service.kernels.cuda import packed
+from engine_service.kernels.cuda.launch import Launch, arrives_last
 from engine_service.kernels.cuda.overlap import EARLY_START, await_inputs
-from engine_service.kernels.cuda.packed import Arrays, Coding, load_tile, widen
+from engine_service.kernels.cuda.packed import Arrays, Coding
 from engine_service.kernels.cuda.products import load_weights, multiply_row, row_blocks
 from engine_service.kernels.cuda.rowwise import activate
+from engine_service.kernels.cuda.tiles import choose_tile, multiply_tile
 from engine_service.kernels.experts import Experts, Neurons, Router, StoredExpert
 from engine_service.kernels.quantized import Blocks, Matrix, Quantized, as_int8, dense, stack, stored_alike
 
@@ -249,14 +251,59 @@ def tile_kernel(
         inputs = _inputs_of(orders, expert, first + tl.arange(0, BLOCK_K), COLUMNS)[:, None]
         at = x + (visit // VISITS_AN_INPUT * INPUTS)[None, :] + inputs
         values = tl.load(at, is_real[None, :] & (inputs >= 0) & (inputs < INPUTS), 0.0)
-        if CODING is None:
-            weights = load_weights(weight, expert * OUTPUTS + outputs, first, CODING, COLUMNS, BLOCK_K)
-        else:
-            weights = widen(load_tile(weight, expert * OUTPUTS + outputs, first, CODING, COLUMNS, BLOCK_K), CODING)
-        sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
+        weights = load_weights(weight, expert * OUTPUTS + outputs, first, CODING, COLUMNS, BLOCK_K)
+        sums = multiply_tile(weights, values, sums, CODING)
     if bias is not None:
         sums += tl.load(bias + expert * OUT_WIDTH + outputs).to(tl.float32)[:, None]
     tl.store(out + visit[None, :] * OUT_WIDTH + columns[:, None], sums, is_real[None, :] & (columns[:, None] < OUTPUTS))
+
+
+class Firing(NamedTuple):
+    """The numbers of `Neurons`."""
+
+    limit: float
+    slope: float
+    shift: float
+
+
+@triton.jit
+def _fire_gate(gate: tl.tensor, firing: Firing, ACTIVATION: tl.constexpr) -> tl.tensor:
+    return activate(tl.where(gate > firing.limit, firing.limit, gate) * firing.slope, ACTIVATION) / firing.slope
+
+
+@triton.jit
+def _fire_value(value: tl.tensor, firing: Firing) -> tl.tensor:
+    limit = firing.limit
+    return tl.where(value > limit, limit, tl.where(value < -limit, -limit, value)) + firing.shift
+
+
+@triton.jit
+def _add_up_visits(
+    results: tl.tensor,
+    out: tl.tensor,
+    routes: tl.tensor,
+    residual: tl.tensor,
+    row: tl.tensor,
+    columns: tl.tensor,
+    WIDTH: tl.constexpr,
+    CHOSEN: tl.constexpr,
+) -> None:
+    inside = columns < WIDTH
+    total = tl.zeros(columns.shape, tl.float32)
+    for rank in tl.static_range(CHOSEN):
+        result = tl.load(results + (row * CHOSEN + rank) * WIDTH + columns, inside, 0.0, cache_modifier=".cg")
+        total += tl.load(routes + row * 2 * CHOSEN + CHOSEN + rank) * result.to(tl.float32)
+    if residual is not None:
+        total += tl.load(residual + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, total, inside)
+
+
+class Sum(NamedTuple):
+    """Where a single row's visits are added up."""
+
+    out: Tensor
+    residual: Tensor | None
+    arrivals: Tensor
 
 
 @triton.jit
@@ -267,39 +314,57 @@ def visit_kernel(
     orders: tl.tensor,
     bias: tl.tensor,
     route: tl.tensor,
+    firing: Firing,
+    added: Sum,
     CODING: tl.constexpr,
     INPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     OUT_WIDTH: tl.constexpr,
     VISITS_AN_INPUT: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """The visits of a single row share no expert, so they need no sorting and no tiles."""
+    """The visits of a single row share no expert, so they need no sorting and no tiles.
+
+    With `firing` it fires the neurons too, and with `added` it adds up the visits.
+    """
     await_inputs()
-    visit, columns = tl.program_id(1), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    expert, outputs = tl.load(route + visit).to(tl.int32), tl.minimum(columns, OUTPUTS - 1)
+    SIDES: tl.constexpr = 2 if GATED else 1
+    visit, n = tl.program_id(1), tl.arange(0, BLOCK_N * SIDES)
+    expert = tl.load(route + visit).to(tl.int32)
+    # A gate and its value are neighbours.
+    lines = tl.minimum(tl.program_id(0) * BLOCK_N + n // SIDES, OUTPUTS - 1) + n % SIDES * OUTPUTS
     TERMS: tl.constexpr = BLOCK_K if CODING is None else BLOCK_K // CODING.group
-    sums = tl.zeros((BLOCK_N, TERMS), tl.float32)
+    sums = tl.zeros((BLOCK_N * SIDES, TERMS), tl.float32)
     for first in tl.static_range(0, INPUTS if orders is None else COLUMNS, BLOCK_K):
         inputs = _inputs_of(orders, expert, first + tl.arange(0, BLOCK_K), COLUMNS)
         values = tl.load(x + visit // VISITS_AN_INPUT * INPUTS + inputs, (inputs >= 0) & (inputs < INPUTS), 0.0)
-        weights = load_weights(weight, expert * OUTPUTS + outputs, first, CODING, COLUMNS, BLOCK_K)
+        weights = load_weights(weight, expert * OUTPUTS * SIDES + lines, first, CODING, COLUMNS, BLOCK_K)
         sums += multiply_row(weights, values.to(tl.float32), CODING)
     result = tl.sum(sums, 1)
     if bias is not None:
-        result += tl.load(bias + expert * OUT_WIDTH + outputs).to(tl.float32)
+        result += tl.load(bias + expert * OUT_WIDTH * SIDES + lines).to(tl.float32)
+    if GATED:
+        gate, value = tl.split(tl.reshape(result, (BLOCK_N, 2)))
+        result = _fire_gate(gate, firing, ACTIVATION) * _fire_value(value, firing)
+    elif firing is not None:
+        result = _fire_gate(result, firing, ACTIVATION)
+    columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     tl.store(out + visit * OUT_WIDTH + columns, result, columns < OUTPUTS)
+    if added is not None:  # noqa: SIM102
+        if arrives_last(added.arrivals + tl.program_id(0), CHOSEN):
+            _add_up_visits(out, added.out, route, added.residual, 0, columns, OUTPUTS, CHOSEN)
 
 
 @triton.jit
 def fire_kernel(
     projected: tl.tensor,
     out: tl.tensor,
-    limit: tl.tensor,
-    slope: tl.tensor,
-    shift: tl.tensor,
+    firing: Firing,
     NEURONS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
@@ -309,11 +374,9 @@ def fire_kernel(
     visit, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < NEURONS
     source = projected + visit * (2 * NEURONS if GATED else NEURONS) + columns
-    gate = tl.load(source, inside, 0.0).to(tl.float32)
-    fired = activate(tl.where(gate > limit, limit, gate) * slope, ACTIVATION) / slope
+    fired = _fire_gate(tl.load(source, inside, 0.0).to(tl.float32), firing, ACTIVATION)
     if GATED:
-        value = tl.load(source + NEURONS, inside, 0.0).to(tl.float32)
-        fired *= tl.where(value > limit, limit, tl.where(value < -limit, -limit, value)) + shift
+        fired *= _fire_value(tl.load(source + NEURONS, inside, 0.0).to(tl.float32), firing)
     tl.store(out + visit * NEURONS + columns, fired, inside)
 
 
@@ -329,14 +392,7 @@ def sum_kernel(
 ) -> None:
     await_inputs()
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    total = tl.zeros((BLOCK,), tl.float32)
-    for rank in tl.static_range(CHOSEN):
-        share = tl.load(routes + row * 2 * CHOSEN + CHOSEN + rank)
-        total += share * tl.load(results + (row * CHOSEN + rank) * WIDTH + columns, inside, 0.0).to(tl.float32)
-    if residual is not None:
-        total += tl.load(residual + row * WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, total, inside)
+    _add_up_visits(results, out, routes, residual, row, columns, WIDTH, CHOSEN)
 
 
 def choose(logits: Tensor, router: Router) -> Tensor:
@@ -352,57 +408,96 @@ def choose(logits: Tensor, router: Router) -> Tensor:
     return routes
 
 
-def mix(x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None) -> Tensor:
-    stacks, chosen = experts.weights, routes.shape[1] // 2
-    visits = _Visits(routes, experts.count)
+def mix(x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None, launch: Launch) -> Tensor:
+    if len(x) == 1 and not launch.deterministic:
+        return _mix_one_row(x, routes, experts, Sum(torch.empty_like(x), residual, launch.arrivals))
+    stacks, visits = experts.weights, _SortedVisits(routes, experts.count, launch)
     fired = _fire(visits.project(x, stacks.inward, stacks.inward_bias), stacks.neurons, experts.neurons)
     results, out = visits.project(fired, [stacks.outward], stacks.outward_bias), torch.empty_like(x)
     grid = len(x), triton.cdiv(experts.width, _BLOCK)
-    sum_kernel[grid](results, out, routes, residual, experts.width, chosen, _BLOCK, **EARLY_START)
+    sum_kernel[grid](results, out, routes, residual, experts.width, routes.shape[1] // 2, _BLOCK, **EARLY_START)
     return out
+
+
+def _firing(neurons: Neurons) -> Firing:
+    return Firing(float(neurons.limit), float(neurons.slope), float(neurons.shift))
 
 
 def _fire(projected: Tensor, count: int, neurons: Neurons) -> Tensor:
     out = projected.new_empty(len(projected), count)
     fire_kernel[(len(out), triton.cdiv(count, _BLOCK))](
-        *(projected, out, float(neurons.limit), float(neurons.slope), float(neurons.shift)),
-        *(count, neurons.activation.value, neurons.gated, _BLOCK),
-        **EARLY_START,
+        projected, out, _firing(neurons), count, neurons.activation.value, neurons.gated, _BLOCK, **EARLY_START
     )
     return out
 
 
-class _Visits:
-    def __init__(self, routes: Tensor, experts: int) -> None:
-        self._routes, self._experts = routes, experts
-        self._rows, chosen = len(routes), routes.shape[1] // 2
-        self._count = self._rows * chosen
-        if self._rows > 1:
-            self._sorted = routes.new_empty(experts, self._rows, dtype=torch.int32)
-            self._counts = routes.new_empty(experts, dtype=torch.int32)
-            sort_kernel[(experts,)](routes, self._sorted, self._counts, self._count, chosen, _BLOCK, **EARLY_START)
+def _side_by_side(
+    stacks: Sequence[Stack], out: Tensor, bias: Tensor | None
+) -> Iterator[tuple[Stack, Tensor, Tensor | None]]:
+    """Each stack, with the results and the biases from its first on."""
+    filled = 0
+    for each in stacks:
+        yield each, out[:, filled:], None if bias is None else bias[:, filled:]
+        filled += each.outputs
 
-    def project(self, x: Tensor, stacks: Sequence[Stack], bias: Tensor | None) -> Tensor:
-        """`x` has inputs for each row, or for each visit. The stacks' results lie side by side, for each visit."""
-        out, filled = x.new_empty(self._count, sum(each.outputs for each in stacks)), 0
-        for each in stacks:
-            tensors = x, out[:, filled:], each.weight, each.orders, None if bias is None else bias[:, filled:]
-            sizes = each.coding, x.shape[1], each.columns, each.outputs, out.shape[1], self._count // len(x)
-            (self._one_row if self._rows == 1 else self._tiles)(each, tensors, sizes)
-            filled += each.outputs
-        return out
 
-    def _one_row(self, own: Stack, tensors: tuple[object, ...], sizes: tuple[object, ...]) -> None:
-        block_n, block_k, warps = row_blocks(own.coding, own.columns, gated=False)
-        grid = triton.cdiv(own.outputs, block_n), self._count
-        visit_kernel[grid](*tensors, self._routes, *sizes, block_n, block_k, num_warps=warps, **EARLY_START)
+def _mix_one_row(x: Tensor, route: Tensor, experts: Experts, added: Sum) -> Tensor:
+    """Two kernels, unless gates and values are stored in different forms."""
+    stacks, chosen = experts.weights, route.shape[1] // 2
 
-    def _tiles(self, own: Stack, tensors: tuple[object, ...], sizes: tuple[object, ...]) -> None:
-        block_m, block_n, block_k = (16, 64, 128) if self._count <= 16 * self._experts else (64, 128, 64)
-        # Each expert that has a visit may end in a tile that is not full.
-        most_tiles = min(self._count, self._count // block_m + self._experts)
-        tile_kernel[(most_tiles, triton.cdiv(own.outputs, block_n))](
-            *(*tensors, self._sorted, self._counts, self._rows, *sizes),
-            *(self._experts, triton.next_power_of_2(self._experts), block_m, block_n, block_k),
+    def visit(
+        x: Tensor,
+        own: Stack,
+        out: Tensor,
+        bias: Tensor | None,
+        neurons: Neurons | None = None,
+        added: Sum | None = None,
+    ) -> None:
+        gated = neurons is not None and neurons.gated
+        outputs = own.outputs // 2 if gated else own.outputs
+        block_n, block_k, warps = row_blocks(own.coding, own.columns, gated)
+        visit_kernel[(triton.cdiv(outputs, block_n), chosen)](
+            *(x, out, own.weight, own.orders, bias, route, neurons and _firing(neurons), added),
+            *(own.coding, x.shape[1], own.columns, outputs, out.stride(0), chosen // len(x), chosen),
+            *(neurons.activation.value if neurons else 0, gated, block_n, block_k),
+            num_warps=warps,
             **EARLY_START,
         )
+
+    if len(stacks.inward) == 1:
+        fired = x.new_empty(chosen, stacks.neurons)
+        visit(x, stacks.inward[0], fired, stacks.inward_bias, experts.neurons)
+    else:
+        projected = x.new_empty(chosen, 2 * stacks.neurons)
+        for own, out, bias in _side_by_side(stacks.inward, projected, stacks.inward_bias):
+            visit(x, own, out, bias)
+        fired = _fire(projected, stacks.neurons, experts.neurons)
+    visit(fired, stacks.outward, x.new_empty(chosen, experts.width), stacks.outward_bias, added=added)
+    return added.out
+
+
+class _SortedVisits:
+    def __init__(self, routes: Tensor, experts: int, launch: Launch) -> None:
+        self._experts, self._launch = experts, launch
+        self._rows, chosen = len(routes), routes.shape[1] // 2
+        self._count = self._rows * chosen
+        self._sorted = routes.new_empty(experts, self._rows, dtype=torch.int32)
+        self._counts = routes.new_empty(experts, dtype=torch.int32)
+        sort_kernel[(experts,)](routes, self._sorted, self._counts, self._count, chosen, _BLOCK, **EARLY_START)
+
+    def project(self, x: Tensor, stacks: Sequence[Stack], biases: Tensor | None) -> Tensor:
+        """`x` has inputs for each row, or for each visit. The stacks' results lie side by side, for each visit."""
+        results = x.new_empty(self._count, sum(each.outputs for each in stacks))
+        for own, out, bias in _side_by_side(stacks, results, biases):
+            tile = choose_tile(triton.cdiv(self._count, self._experts), own.coding, x.element_size(), self._launch)
+            # Each expert that has a visit may end in a tile that is not full.
+            most_tiles = min(self._count, self._count // tile.rows + self._experts)
+            tile_kernel[(most_tiles, triton.cdiv(own.outputs, tile.outputs))](
+                *(x, out, own.weight, own.orders, bias, self._sorted, self._counts, self._rows),
+                *(own.coding, x.shape[1], own.columns, own.outputs, results.shape[1], self._count // len(x)),
+                *(self._experts, triton.next_power_of_2(self._experts), tile.rows, tile.outputs, tile.inputs),
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+                **self._launch.options,
+            )
+        return results

@@ -1,5 +1,6 @@
 """The CUDA backend: cuBLAS and Triton."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -9,11 +10,13 @@ from torch import Tensor
 from engine_service.kernels.attention import Attention
 from engine_service.kernels.cuda import attention as paged
 from engine_service.kernels.cuda import experts as grouped
-from engine_service.kernels.cuda import kv_store, packed, products, recurrence, rowwise
+from engine_service.kernels.cuda import kv_store, packed, products, recurrence, rowwise, tiles
 from engine_service.kernels.cuda.adapt import adapt
 from engine_service.kernels.cuda.graphs import GraphedStep
+from engine_service.kernels.cuda.launch import Launch
 from engine_service.kernels.experts import Experts, Neurons, Router, StoredExpert
 from engine_service.kernels.interface import Kernels, Layers, Step
+from engine_service.kernels.latent import absorb_key_projection, batched_product, project_values
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Activation, Linear, Norm
 from engine_service.kernels.paging import PagedRows, RowBuffers
@@ -27,10 +30,19 @@ class CudaKernels(Kernels):
     compiles_to = "cuda graphs"
     row_cost = 0.004
 
-    def __init__(self, dtype: torch.dtype, *, int8: bool = False, device: str = "cuda") -> None:
-        """Triton's interpreter runs these kernels with "cpu" as the device."""
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        *,
+        int8: bool = False,
+        deterministic: bool = False,
+        device: str = "cuda",
+        shared_bytes: int | None = None,
+    ) -> None:
+        """Triton's interpreter runs these kernels with "cpu" as the device. `shared_bytes` overrides a GPU's own."""
         self.device, self.dtype, self._int8 = torch.device(device), dtype, int8
-        self.packs_as_embedding = not int8
+        self.packs_as_embedding, self.batch_invariant = not int8, deterministic
+        self._launch = Launch.on(self.device, deterministic=deterministic, shared_bytes=shared_bytes)
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
@@ -54,22 +66,26 @@ class CudaKernels(Kernels):
         return packed.embed(table.layout, ids, table.in_features, self.dtype)
 
     def product(self, x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None) -> Tensor:
-        if len(x) == 1:
-            return self._one_row(x, layer, norm, residual, self.dtype)
+        if not self._uses_cublas(x, layer):
+            return self._own_product(x, layer, norm, residual, self.dtype)
         x = self._inputs(x, layer, norm)
-        if layer.layout is not None:
-            return rowwise.finish(products.packed_product(x, layer.layout, layer.bias, self.dtype), layer, residual)
         if residual is not None and layer.bias is None and layer.activation == Activation.NONE and not layer.gated:
             return residual.addmm_(x, layer.weight.T)
         return rowwise.finish(F.linear(x, layer.weight, layer.bias), layer, residual)
 
+    def join_parts(self, x: Tensor, layer: Linear, norm: Norm | None) -> Tensor:
+        if layer.gated or not self._is_one_row(x):
+            return super().join_parts(x, layer, norm)
+        out = x.new_empty(1, layer.out_features)
+        for part, own in zip(layer.parts, out.split([part.out_features for part in layer.parts], 1), strict=True):
+            self._one_row(x, own, part, norm, None)
+        return out
+
     def logits(self, x: Tensor, head: Linear, norm: Norm | None = None) -> Tensor:
-        if len(x) == 1:
-            return self._one_row(x, head, norm, None, torch.float32)
+        if not self._uses_cublas(x, head):
+            return self._own_product(x, head, norm, None, torch.float32)
         x = self._inputs(x, head, norm)
-        if head.layout is not None:
-            logits = products.packed_product(x, head.layout, head.bias, torch.float32)
-        elif self.dtype == torch.float32:
+        if self.dtype == torch.float32:
             logits = F.linear(x, head.weight, head.bias)
         else:
             logits = torch.mm(x, head.weight.T, out_dtype=torch.float32)
@@ -86,7 +102,7 @@ class CudaKernels(Kernels):
         return grouped.choose(logits, router)
 
     def mix(self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None) -> Tensor:
-        return grouped.mix(x.contiguous(), routes, experts, residual)
+        return grouped.mix(x.contiguous(), routes, experts, residual, self._launch)
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return rowwise.normalize(x.contiguous(), norm, residual)
@@ -107,9 +123,9 @@ class CudaKernels(Kernels):
         return recurrence.scan(x.contiguous(), scan, rows)
 
     def attention(self, qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
-        qkv = qkv.contiguous()
-        queries = qkv if attention.reads_source else kv_store.prepare_and_store(qkv, attention, rows)
-        return paged.attend(queries, attention, rows)
+        by_head = functools.partial(tiles.by_head, launch=self._launch) if self.batch_invariant else batched_product
+        qkv = absorb_key_projection(qkv.contiguous(), attention, by_head)
+        return project_values(paged.attend(qkv, attention, rows, self._launch), attention, by_head)
 
     def store_kv(self, kv: Tensor, cache: LayerCache, rows: PagedRows) -> None:
         kv_store.prepare_and_store(kv, Attention(cache, heads=0, scale=1.0), rows)
@@ -118,14 +134,26 @@ class CudaKernels(Kernels):
         return GraphedStep(self, layers, buffers, width)
 
     def tile_rows(self, queries_a_head: int, rows: int) -> int:
-        return paged.tile_queries(queries_a_head, rows) // queries_a_head
+        return paged.tile_queries(queries_a_head, rows, self._launch) // queries_a_head
 
-    def _one_row(
+    def _is_one_row(self, x: Tensor) -> bool:
+        """Whether it gets the kernels for a single row, which add in an order of their own."""
+        return len(x) == 1 and not self.batch_invariant
+
+    def _uses_cublas(self, x: Tensor, layer: Linear) -> bool:
+        return len(x) > 1 and layer.layout is None and not self.batch_invariant
+
+    def _own_product(
         self, x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        if _order(layer) is not None or (norm is not None and (norm.centered or norm.bias is not None)):
+        if self._is_one_row(x):
+            return self._one_row(x, x.new_empty(1, layer.out_features, dtype=dtype), layer, norm, residual)
+        return tiles.tile_product(self._inputs(x, layer, norm), layer, residual, dtype, self._launch)
+
+    def _one_row(self, x: Tensor, out: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None) -> Tensor:
+        if _order(layer) is not None:
             x, norm = self._inputs(x, layer, norm), None
-        return products.row_product(x.contiguous(), layer, norm, residual, dtype)
+        return products.row_product(x.contiguous(), out, layer, norm, residual)
 
     def _inputs(self, x: Tensor, layer: Linear, norm: Norm | None) -> Tensor:
         """Normalized, and in the order of the layer's columns."""

@@ -1,12 +1,11 @@
-"""The matrix products that cuBLAS does not cover well: one row with everything fused, and quantized weights."""
+"""The product of one row, with its norm, activation and residual in the same kernel."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from engine_service.kernels.cuda.overlap import EARLY_START, await_inputs
-from engine_service.kernels.cuda.packed import Arrays, Coding, Packed, load_tile, sum_groups, widen
+from engine_service.kernels.cuda.packed import Arrays, Coding, load_tile, sum_groups
 from engine_service.kernels.cuda.rowwise import activate
 from engine_service.kernels.operands import Linear, Norm
 
@@ -36,6 +35,24 @@ def multiply_row(weights: tl.tensor, x: tl.tensor, CODING: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def _mean_and_divisor(
+    x: tl.tensor, eps: tl.tensor, CENTERED: tl.constexpr, INPUTS: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Of the row's norm. The divisor is given as its inverse."""
+    sums, squares = tl.zeros((BLOCK_K,), tl.float32), tl.zeros((BLOCK_K,), tl.float32)
+    if CENTERED:
+        for first in tl.static_range(0, INPUTS, BLOCK_K):
+            inputs = first + tl.arange(0, BLOCK_K)
+            sums += tl.load(x + inputs, inputs < INPUTS, 0.0).to(tl.float32)
+    mean = tl.sum(sums) / INPUTS
+    for first in tl.static_range(0, INPUTS, BLOCK_K):
+        inputs = first + tl.arange(0, BLOCK_K)
+        values = tl.where(inputs < INPUTS, tl.load(x + inputs, inputs < INPUTS, 0.0).to(tl.float32) - mean, 0.0)
+        squares += values * values
+    return mean, tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+
+
+@triton.jit
 def row_product_kernel(
     x: tl.tensor,
     out: tl.tensor,
@@ -43,7 +60,9 @@ def row_product_kernel(
     bias: tl.tensor,
     residual: tl.tensor,
     norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
     eps: tl.tensor,
+    CENTERED: tl.constexpr,
     CODING: tl.constexpr,
     INPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -64,10 +83,17 @@ def row_product_kernel(
     sums = tl.zeros((BLOCK_N, TERMS), tl.float32)
     gated_sums = tl.zeros((BLOCK_N, TERMS), tl.float32)
     squares = tl.zeros((BLOCK_K,), tl.float32)
+    NORMS_FIRST: tl.constexpr = CENTERED or norm_bias is not None
+    if NORMS_FIRST:
+        mean, inverse = _mean_and_divisor(x, eps, CENTERED, INPUTS, BLOCK_K)
     for first in tl.static_range(0, INPUTS, BLOCK_K):
         inputs = first + tl.arange(0, BLOCK_K)
         values = tl.load(x + inputs, inputs < INPUTS, 0.0).to(tl.float32)
-        if norm_weight is not None:
+        if NORMS_FIRST:
+            values = (values - mean) * inverse * tl.load(norm_weight + inputs, inputs < INPUTS, 0.0)
+            if norm_bias is not None:
+                values += tl.load(norm_bias + inputs, inputs < INPUTS, 0.0)
+        elif norm_weight is not None:
             squares += values * values
             values *= tl.load(norm_weight + inputs, inputs < INPUTS, 0.0)
         if first > 0:
@@ -78,7 +104,7 @@ def row_product_kernel(
         if GATED:
             gated_sums += multiply_row(gated_weights, values, CODING)
     # RMSNorm's divisor is the same for every input, so it can wait until the sums are done.
-    scale = tl.rsqrt(tl.sum(squares) / INPUTS + eps) if norm_weight is not None else 1.0
+    scale = tl.rsqrt(tl.sum(squares) / INPUTS + eps) if norm_weight is not None and not NORMS_FIRST else 1.0
     result = tl.sum(sums, 1) * scale
     if bias is not None:
         result += tl.load(bias + outputs).to(tl.float32)
@@ -93,38 +119,11 @@ def row_product_kernel(
     tl.store(out + columns, result, columns < OUTPUTS)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def packed_product_kernel(
-    x: tl.tensor,
-    out: tl.tensor,
-    arrays: Arrays,
-    bias: tl.tensor,
-    rows: tl.tensor,
-    CODING: tl.constexpr,
-    INPUTS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> None:
-    row = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    outputs = tl.minimum(columns, OUTPUTS - 1)
-    # Transposed, because Hopper's matrix units take only their left operand from registers.
-    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for first in range(0, INPUTS, BLOCK_K):
-        inputs = first + tl.arange(0, BLOCK_K)
-        values = tl.load(
-            x + row[None, :] * INPUTS + inputs[:, None], (row[None, :] < rows) & (inputs[:, None] < INPUTS), 0.0
-        )
-        weights = widen(load_tile(arrays, outputs, first, CODING, COLUMNS, BLOCK_K), CODING)
-        sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
-    if bias is not None:
-        sums += tl.load(bias + outputs).to(tl.float32)[:, None]
-    tl.store(
-        out + row[None, :] * OUTPUTS + columns[:, None], sums, (row[None, :] < rows) & (columns[:, None] < OUTPUTS)
-    )
+def stored_weight(layer: Linear) -> tuple[Tensor | Arrays, Coding | None, int]:
+    """For `load_weights`: the weight, its coding and its columns."""
+    if layer.layout is None:
+        return layer.weight, None, layer.in_features
+    return layer.layout.arrays, layer.layout.coding, layer.layout.columns
 
 
 def row_blocks(coding: Coding | None, inputs: int, gated: bool) -> tuple[int, int, int]:
@@ -137,41 +136,16 @@ def row_blocks(coding: Coding | None, inputs: int, gated: bool) -> tuple[int, in
     return 4 if gated else 8, warps * a_warp, warps
 
 
-def row_product(x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """All of `linear` for one row, which is in the order of the layer's columns. `norm` is an RMSNorm with no bias."""
-    out, inputs = x.new_empty(1, layer.out_features, dtype=dtype), x.shape[1]
-    weight, coding, columns = layer.weight, None, inputs
-    if layer.layout is not None:
-        weight, coding, columns = layer.layout.arrays, layer.layout.coding, layer.layout.columns
+def row_product(x: Tensor, out: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None) -> Tensor:
+    """All of `linear` for one row, which is in the order of the layer's columns. Fills `out` and returns it."""
+    inputs, (weight, coding, columns) = x.shape[1], stored_weight(layer)
     block_n, block_k, warps = row_blocks(coding, inputs, layer.gated)
     row_product_kernel[(triton.cdiv(layer.out_features, block_n),)](
         *(x, out, weight, layer.bias, residual),
-        *((None, 0.0) if norm is None else (norm.weight, norm.eps)),
+        *((None, None, 0.0, False) if norm is None else (norm.weight, norm.bias, norm.eps, norm.centered)),
         *(coding, inputs, columns, layer.out_features, layer.activation.value, layer.gated),
         *(block_n, block_k),
         num_warps=warps,
         **EARLY_START,
-    )
-    return out
-
-
-def _tile_blocks(rows: int) -> tuple[int, int, int, int]:
-    """Rows, outputs and inputs that a program handles at once, and its warps."""
-    if rows <= 16:
-        return 16, 32, 256, 4
-    if rows <= 256:
-        return 64, 64, 128, 4
-    return 128, 128, 64, 8
-
-
-def packed_product(x: Tensor, weight: Packed, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """x @ weight.T + bias. `x` is in the order of the weight's columns."""
-    (rows, inputs), outputs = x.shape, len(weight.arrays.scales)
-    out = x.new_empty(rows, outputs, dtype=dtype)
-    block_m, block_n, block_k, warps = _tile_blocks(rows)
-    packed_product_kernel[(triton.cdiv(rows, block_m), triton.cdiv(outputs, block_n))](
-        *(x, out, weight.arrays, bias, rows, weight.coding, inputs, weight.columns, outputs),
-        *(block_m, block_n, block_k),
-        num_warps=warps,
     )
     return out

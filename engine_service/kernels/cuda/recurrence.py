@@ -30,6 +30,7 @@ def convolve_kernel(
     out: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    indexes: tl.tensor,
     pool: tl.tensor,
     tables: tl.tensor,
     places: tl.tensor,
@@ -45,7 +46,10 @@ def convolve_kernel(
     TAP_BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """The latest inputs are a ring: that of the sequence's row `number` is in line (number + TAPS - 1) % TAPS."""
+    """The latest inputs are a ring: that of a row is in line (its index + TAPS - 1) % TAPS.
+
+    So the order in which a row's taps are added does not depend on where its chunk began.
+    """
     await_inputs()
     first = tl.program_id(0).to(tl.int64)
     count = tl.load(run_lengths + first)
@@ -54,14 +58,15 @@ def convolve_kernel(
         channels = tl.program_id(1) * PIECE_CHANNELS + own
         inside = (own < PIECE_CHANNELS) & (channels < CHANNELS)
         in_ring = inside[None, :] & (lines < TAPS)
-        slot = tl.load(reads + first)
-        history = _piece(pool, tables, places, slot, BLOCK_FLOATS) + lines * PIECE_CHANNELS + own[None, :]
-        ring = tl.load(history, in_ring & (lines < tl.where(slot >= 0, TAPS - 1, 0)), 0.0)
+        slot, first_index = tl.load(reads + first), tl.load(indexes + first)
+        first_taps = (lines + TAPS - first_index % TAPS) % TAPS
+        history = _piece(pool, tables, places, slot, BLOCK_FLOATS) + first_taps * PIECE_CHANNELS + own[None, :]
+        ring = tl.load(history, in_ring & (first_taps < tl.where(slot >= 0, TAPS - 1, 0)), 0.0)
         # Other threads are about to write the same slot.
         tl.debug_barrier()
         for number in range(count):
             at = (first + number) * WIDTH + channels
-            taps = (lines + TAPS - number % TAPS) % TAPS
+            taps = (lines + TAPS - (first_index + number) % TAPS) % TAPS
             ring = tl.where(taps == TAPS - 1, tl.load(x + at, inside, 0.0).to(tl.float32)[None, :], ring)
             y = tl.sum(ring * tl.load(weight + taps * CHANNELS + channels[None, :], in_ring, 0.0), 0)
             if bias is not None:
@@ -172,6 +177,7 @@ def convolve(x: Tensor, convolution: Convolution, rows: PagedRows) -> Tensor:
         out,
         convolution.weight,
         convolution.bias,
+        rows.indexes,
         *_slots(convolution.state, rows),
         WIDTH=x.shape[1],
         CHANNELS=convolution.channels,

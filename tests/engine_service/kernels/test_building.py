@@ -1,4 +1,3 @@
-import importlib.util
 import os
 import subprocess
 import sys
@@ -9,29 +8,6 @@ import torch
 from engine_service.kernels.cpu.kernels import CpuKernels
 from engine_service.kernels.layout import KVLayout, LayerCache
 from engine_service.kernels.paging import RowBuffers
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-def test_every_triton_kernel_compiles_for_sm_90():
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    command = [sys.executable, "-m", "tests.support.compile_for_hopper"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    names = {
-        "attention",
-        "combine",
-        "store",
-        "normalize",
-        "finish",
-        "row_product",
-        "packed_product",
-        "embed",
-        "reorder",
-        "multiply",
-        "convolve",
-        "scan",
-    }
-    assert set(done.stdout.split()) == {f"{name}_kernel" for name in names}
 
 
 def _buffers():

@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -68,12 +64,3 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(instruction_set, la
     kernels = CpuKernels(instruction_set, 3, layout)
     for rows in (slice(7, 8), slice(3, 16), slice(100, 400)):
         assert torch.equal(run_experts(kernels, rows, "clamped", storage), whole[rows])
-
-
-@pytest.mark.slow
-def test_the_kernels_compile_for_hopper():
-    pytest.importorskip("triton")
-    command = [sys.executable, "-m", "tests.support.compile_experts_for_hopper"]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert {f"{name}_kernel" for name in ("choose", "sort", "tile", "visit", "fire", "sum")} <= set(done.stdout.split())

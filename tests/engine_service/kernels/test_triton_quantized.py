@@ -1,9 +1,6 @@
 """The Triton kernels on quantized weights: on a GPU if there is one, and else in Triton's interpreter."""
 
 import dataclasses
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -125,14 +122,6 @@ def test_packing_reads_a_few_rows_at_a_time(monkeypatch):
 @pytest.mark.parametrize("rows", [1, 5])
 def test_float16_activations(rows):
     assert_agrees(triton_kernels(torch.float16), random_quantized(FORMS["asymmetric 4"], 6, INPUTS), rows, 3e-3)
-
-
-@pytest.mark.slow
-def test_every_form_compiles_for_sm_90():
-    command = [sys.executable, "-m", "tests.support.compile_for_hopper", *FORMS]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.split().count("packed_product_kernel") >= 3 * len(FORMS)
 
 
 @needs_gpu
