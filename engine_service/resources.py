@@ -1,6 +1,7 @@
 """Loads everything that an engine needs, from a model's name and the settings."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,9 +19,10 @@ from engine_service.plugins.registry import Plugins
 from engine_service.request.grammar import GrammarCompiler
 from engine_service.request.request import Host
 from engine_service.runtime.backend import choose_kernels
-from engine_service.runtime.capacity import fit_cache, free_bytes, kv_layout, require_memory
+from engine_service.runtime.capacity import bytes_once_loaded, fit_cache, free_bytes, kv_layout, require_memory
 from engine_service.runtime.model import ModelRuntime
 from engine_service.runtime.parallel import Followers
+from engine_service.runtime.step_size import largest_step_bytes
 from engine_service.speech.controls import Speech
 from engine_service.weights.formats import open_weights
 from engine_service.weights.reader import Shard, Weights
@@ -63,15 +65,18 @@ class Resources:
         return [self.main] if self.draft is None else [self.main, self.draft]
 
 
-def load_resources(model_name: str, settings: EngineSettings) -> Resources:
+def load_resources(
+    model_name: str, settings: EngineSettings, wait_for_neighbours: Callable[[], int] = lambda: 1
+) -> Resources:
+    """`wait_for_neighbours` returns once all engines that share the device hold their weights, with their number."""
     try:
         with torch.inference_mode():
-            return _load_resources(model_name, settings)
+            return _load_resources(model_name, settings, wait_for_neighbours)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise StartupError(f"Too little memory: {first_line(error)}") from error
 
 
-def _load_resources(model_name: str, settings: EngineSettings) -> Resources:
+def _load_resources(model_name: str, settings: EngineSettings, wait_for_neighbours: Callable[[], int]) -> Resources:
     if settings.offload_tokens is not None and settings.cache is not CacheKind.OFFLOADED:
         raise StartupError("--offload-tokens needs --cache offloaded")
     plugins = Plugins()
@@ -85,7 +90,8 @@ def _load_resources(model_name: str, settings: EngineSettings) -> Resources:
     for chosen in filter(None, (checkpoint, draft_checkpoint)):
         family_of(chosen)
     source, stored = open_weights(checkpoint), getattr(checkpoint.config, "dtype", None)
-    kernels, precision = choose_kernels(settings, stored, quantized=source.is_quantized)
+    model_type = checkpoint.text_config.model_type
+    kernels, precision = choose_kernels(settings, stored, quantized=source.is_quantized, model_type=model_type)
     tokenizer = checkpoint.load_tokenizer()
     vocabulary = load_vocabulary(checkpoint, tokenizer)
     if draft_checkpoint is not None:
@@ -93,12 +99,23 @@ def _load_resources(model_name: str, settings: EngineSettings) -> Resources:
 
     followers = Followers(checkpoint, settings, kernels.device) if settings.tensor_parallel > 1 else None
     loaded = _load(checkpoint, source, kernels, precision, Shard(0, settings.tensor_parallel))
+    if followers:
+        followers.expect_weights(loaded.digest)
     # A draft model is small, and stays whole on the first rank.
     drafting = None
     if draft_checkpoint is not None:
         drafting = _load(draft_checkpoint, open_weights(draft_checkpoint), kernels, precision, Shard())
-    layouts = [kv_layout(each.model, kernels, settings) for each in (loaded, drafting) if each]
-    tokens = fit_cache(settings, layouts, checkpoint.context_length, kernels.device)
+    all_loaded = [each for each in (loaded, drafting) if each]
+    if settings.deterministic:
+        for each in all_loaded:
+            if reason := _why_batch_matters(each.model, kernels, settings):
+                raise StartupError(f"--deterministic cannot hold for {each.checkpoint.name}: {reason}")
+    layouts = [kv_layout(each.model, kernels, settings) for each in all_loaded]
+    step_bytes = 0
+    if kernels.device.type == "cuda":
+        step_bytes = sum(largest_step_bytes(each.checkpoint, each.model, kernels, settings) for each in all_loaded)
+        logger.info("Keeping %.2f GB for the largest step", step_bytes / 1e9)
+    tokens = fit_cache(settings, layouts, checkpoint.context_length, kernels.device, step_bytes, wait_for_neighbours())
     size = sum(layout.bytes_for(tokens) for layout in layouts)
     logger.info("Preparing a cache of %d tokens (%.2f GB), and the step", tokens, size / 1e9)
     if state_tokens := layouts[0].state_tokens:
@@ -138,10 +155,20 @@ def _load_resources(model_name: str, settings: EngineSettings) -> Resources:
         grammars=GrammarCompiler(vocabulary, tokenizer),
         runtime=_describe(main, precision, settings),
         weights_digest=loaded.digest,
-        # The order in which three or more ranks are summed depends on a row's place in the step.
-        deterministic=kernels.batch_invariant and model.batch_invariant and settings.tensor_parallel <= 2,
+        # No GPU has confirmed what its deterministic kernels are written to do.
+        deterministic=kernels.device.type == "cpu" and not _why_batch_matters(model, kernels, settings),
         draws_as_torch=precision is Precision.EXACT and kernels.device.type == "cpu",
     )
+
+
+def _why_batch_matters(model: Model, kernels: Kernels, settings: EngineSettings) -> str | None:
+    if not kernels.batch_invariant:
+        return f"the {kernels.name} kernels add in an order that follows the batch"
+    if not model.batch_invariant:
+        return "it is no built-in family, so some of its arithmetic is torch's"
+    if settings.tensor_parallel > 2:
+        return "the order in which three or more ranks are summed depends on a row's place in the step"
+    return None
 
 
 class _Loaded(NamedTuple):
@@ -156,19 +183,11 @@ def _load(
 ) -> _Loaded:
     size = source.stored_bytes
     logger.info("Loading %s (%.2f GB)", checkpoint.name, size / 1e9)
-    needed = _bytes_once_loaded(checkpoint, source, precision) // shard.ranks
+    needed = bytes_once_loaded(checkpoint, source, kernels, precision) // shard.ranks
     advice = "try a smaller model" if source.is_quantized else "try a smaller model or --precision int8"
     require_memory(needed, free_bytes(kernels.device), "the weights need", advice)
     model = load_model(Weights(checkpoint, source, kernels, shard))
     return _Loaded(checkpoint, model, size, source.digest() + (model.pooler.digest if model.pooler else ""))
-
-
-def _bytes_once_loaded(checkpoint: Checkpoint, source: WeightSource, precision: Precision) -> int:
-    widths = {Precision.HALF: 2, Precision.INT8: 1}
-    if source.is_quantized:
-        return source.stored_bytes + source.widened_weights * widths.get(precision, torch.float32.itemsize)
-    stored_width: int = (getattr(checkpoint.config, "dtype", None) or torch.float32).itemsize
-    return source.stored_bytes * widths.get(precision, stored_width) // stored_width
 
 
 def _check_draft(main: Checkpoint, vocabulary: Vocabulary, draft: Checkpoint) -> None:
@@ -201,6 +220,7 @@ def _describe(main: ModelRuntime, precision: Precision, settings: EngineSettings
         runtime["threads"] = str(max(kernels.threads, torch.get_num_threads()))
     else:
         runtime |= {"gpu": torch.cuda.get_device_name(), "dtype": str(kernels.dtype).removeprefix("torch.")}
+        runtime["fixed_order"] = str(kernels.batch_invariant).lower()
     if settings.assistant_model is not None:
         runtime["assistant_model"] = settings.assistant_model
     return runtime

@@ -22,6 +22,10 @@ class Storage:
     def copy(self, source: int, target: int) -> None:
         raise NotImplementedError
 
+    def secure(self, blocks: int) -> int:
+        """Takes memory for so many blocks from the first on, if it can. Returns how many now have theirs."""
+        return blocks
+
     def prepare(self, block: int) -> None:
         """The block is about to be written."""
 
@@ -45,6 +49,8 @@ class BlockPool:
         self._references = [0] * capacity
         # A heap, so that use stays packed at the low end of memory.
         self._free = list(range(capacity))
+        # The blocks below this one have their memory. All that are held or idle are among them.
+        self._secured = 0 if storage.shrinks else capacity
         self._block_of: dict[Hashable, int] = {}
         self._key_of: dict[int, Hashable] = {}
         # Both are in order of use, least recent first.
@@ -59,9 +65,21 @@ class BlockPool:
     def held(self) -> int:
         return self.capacity - self.available
 
+    def room_for(self, wanted: int) -> int:
+        """How many of `wanted` blocks can be allocated: fewer than are available, if memory is taken late and fails."""
+        in_use = self.capacity - len(self._free)
+        if (end := min(in_use + wanted, self.capacity)) > self._secured:
+            self._secured = self._storage.secure(end)
+        return min(wanted, self._secured - in_use + len(self._idle))
+
+    def has_room(self, blocks: int) -> bool:
+        return blocks <= self.available and self.room_for(blocks) == blocks
+
     def allocate(self) -> int:
-        """The caller has checked `available`."""
-        if self._free:
+        """The caller has checked that there is room."""
+        if self._free and self._free[0] >= self._secured:
+            self.room_for(1)
+        if self._free and self._free[0] < self._secured:
             block = heapq.heappop(self._free)
             self._storage.prepare(block)
         else:
@@ -125,7 +143,7 @@ class BlockPool:
         """Returns the block with this key, now held by the caller too."""
         if key in self._block_of:
             return self._hold(self._block_of[key])
-        if not self.available or key not in self._tier_slot_of:
+        if key not in self._tier_slot_of or not self.has_room(1):
             return None
         # Making room may offload another block, which must not take this one's slot.
         self._tier_slot_of.move_to_end(key)
@@ -139,7 +157,7 @@ class BlockPool:
         if self._storage.shrinks:
             while self._idle:
                 self._withdraw(self._idle.popitem()[0])
-            self._free = list(range(self.capacity))
+            self._free, self._secured = list(range(self.capacity)), 0
             self._storage.give_back()
 
     def _hold(self, block: int) -> int:

@@ -78,7 +78,7 @@ class RecurrentSequence(Sequence):
         self.writable_until = self.cached
         # Without its snapshot, a rejected draft would have the whole sequence run again.
         lacking = self.state.shortfall() + (self.lane.state_blocks if self.drafted else 0)
-        if lacking and lacking + spare > self.lane.pool.available:
+        if lacking and not self.lane.pool.has_room(lacking + spare):
             return False
         if not super().reserve(keep, spare + lacking, frugal=frugal):
             return False

@@ -146,7 +146,7 @@ class Sequence:
             for table in self.tables
         }
         needed = sum(table.shortfall(self.cached, end) for table, end in ends.items())
-        if needed and needed + spare > self.lane.pool.available:
+        if needed and not self.lane.pool.has_room(needed + spare):
             return False
         for table, end in ends.items():
             table.make_writable(self.cached, end)

@@ -47,7 +47,8 @@ class RecurrentState:
         shortfall = self.shortfall()
         if shortfall or not self._pool.is_published(self.slot[0]):
             snapshots = [length for length in snapshots if length != start]
-        snapshots = snapshots[: max(self._pool.available - shortfall - spare, 0) // self._size]
+        room = self._pool.room_for(shortfall + spare + len(snapshots) * self._size)
+        snapshots = snapshots[: max(room - shortfall - spare, 0) // self._size]
         if shortfall or start in snapshots:
             self._target = self._allocate()
         else:

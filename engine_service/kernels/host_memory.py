@@ -44,6 +44,7 @@ class Mapping:
         whole = torch.frombuffer(self._map, dtype=torch.uint8)
         start = -whole.data_ptr() % HUGE_PAGE_BYTES
         self.bytes = whole[start : start + size]
+        self.committed = size
 
     def commit(self, end: int) -> None:
         """Writing is enough."""
@@ -60,6 +61,10 @@ class Mapping:
         madvise = ctypes.CDLL(None).madvise
         for page in self.bytes.split(HUGE_PAGE_BYTES):
             madvise(ctypes.c_void_p(page.data_ptr()), ctypes.c_size_t(len(page)), _MADV_POPULATE_WRITE)
+
+    def pin(self) -> None:
+        """Lets a GPU copy to and from it. torch's own pinned memory would be rounded up to a power of two."""
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.bytes.data_ptr(), len(self.bytes), 0))
 
     def give_back(self) -> None:
         self._map.madvise(mmap.MADV_DONTNEED)

@@ -12,12 +12,21 @@ from engine_service.kernels.reference.kernels import ReferenceKernels
 from engine_service.runtime.cores import available_cores
 from tandem.errors import StartupError
 from tandem.settings.engine import Device, EngineSettings, Precision
+from tandem.settings.torchrun import local_ranks
 
 logger = logging.getLogger(__name__)
 
+# Model types, by how they begin, whose activations pass float16's largest value.
+_OVERFLOW_FLOAT16 = ("t5", "mt5", "umt5", "gemma", "paligemma", "vaultgemma")
+
 
 def choose_kernels(
-    settings: EngineSettings, stored: torch.dtype | None, rank: int = 0, *, quantized: bool = False
+    settings: EngineSettings,
+    stored: torch.dtype | None,
+    rank: int = 0,
+    *,
+    quantized: bool = False,
+    model_type: str = "",
 ) -> tuple[Kernels, Precision]:
     on_gpu = settings.device is not Device.CPU and torch.cuda.is_available()
     if settings.device is Device.CUDA and not on_gpu:
@@ -29,18 +38,30 @@ def choose_kernels(
     torch.set_num_threads(1)
     if on_gpu:
         torch.cuda.set_device(rank)
-        return _cuda_kernels(precision, stored), precision
-    threads = max((settings.threads or available_cores()) // settings.tensor_parallel, 1)
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        dtype = gpu_dtype(precision, stored, model_type, has_bfloat16=has_bfloat16)
+        return _cuda_kernels(dtype, precision, settings), precision
+    threads = max((settings.threads or available_cores()) // local_ranks(settings), 1)
     return _cpu_kernels(precision, threads), precision
 
 
-def _cuda_kernels(precision: Precision, stored: torch.dtype | None) -> Kernels:
+def gpu_dtype(precision: Precision, stored: torch.dtype | None, model_type: str, *, has_bfloat16: bool) -> torch.dtype:
+    """Of activations, and of weights that are kept as floats."""
+    if precision is Precision.EXACT:
+        return torch.float32
+    overflowing = model_type.startswith(_OVERFLOW_FLOAT16)
+    if has_bfloat16 and (overflowing or stored != torch.float16):
+        return torch.bfloat16
+    if overflowing:
+        logger.warning("%s overflows float16, and this GPU has no bfloat16, so it runs in float32", model_type)
+        return torch.float32
+    return torch.float16
+
+
+def _cuda_kernels(dtype: torch.dtype, precision: Precision, settings: EngineSettings) -> Kernels:
     from engine_service.kernels.cuda.kernels import CudaKernels
 
-    if precision is Precision.EXACT:
-        return CudaKernels(torch.float32)
-    use_bfloat16 = stored != torch.float16 and torch.cuda.is_bf16_supported(including_emulation=False)
-    return CudaKernels(torch.bfloat16 if use_bfloat16 else torch.float16, int8=precision is Precision.INT8)
+    return CudaKernels(dtype, int8=precision is Precision.INT8, deterministic=settings.deterministic)
 
 
 def _cpu_kernels(precision: Precision, threads: int) -> Kernels:

@@ -11,15 +11,18 @@ from engine_service.kernels.interface import Kernels
 from engine_service.kernels.layout import KVLayout
 from engine_service.models.base import Model
 from engine_service.runtime.storage import DynamicStorage, OffloadedStorage, TensorStorage
+from engine_service.weights.source import WeightSource
+from tandem.checkpoint import Checkpoint
 from tandem.errors import StartupError
-from tandem.settings.engine import CacheKind, EngineSettings, KVBits
+from tandem.settings.engine import CacheKind, EngineSettings, KVBits, Precision
 
 # More than this many tokens would not be served at a useful rate, unless the context itself is longer.
 _USEFUL_TOKENS = {"cpu": 2**16, "cuda": 2**21}
 # And as many slots of recurrent state, for running sequences and snapshots.
 _USEFUL_SLOTS = {"cpu": 64, "cuda": 1024}
-# A CPU's memory is shared with other programs, and a GPU's only with this engine's activations and logits.
-_DEFAULT_SHARE = {"cpu": 0.25, "cuda": 0.8}
+# Of what the weights and the largest step leave. A CPU's memory is shared with other programs. A GPU's goes on what
+# cannot be measured beforehand: compiled kernels, graphs, NCCL's buffers, a vision tower's activations, and gaps.
+_DEFAULT_SHARE = {"cpu": 0.25, "cuda": 0.9}
 _TIER_CACHES = 4
 
 
@@ -55,9 +58,38 @@ def require_memory(size: int, free: int, what: str, remedy: str) -> None:
         raise StartupError(f"Too little memory: {what} {size / 1e9:.2f} GB, and {free / 1e9:.2f} GB is free; {remedy}")
 
 
-def fit_cache(settings: EngineSettings, layouts: list[KVLayout], context_length: int, device: torch.device) -> int:
-    """Returns how many tokens every layer of these models gets room for."""
+def bytes_once_loaded(checkpoint: Checkpoint, source: WeightSource, kernels: Kernels, precision: Precision) -> int:
+    """The least that the weights will take."""
+    stored_width: int = (getattr(checkpoint.config, "dtype", None) or torch.float32).itemsize
+    if precision is Precision.INT8:
+        width = 1
+    elif kernels.device.type == "cuda":
+        # Only a CPU keeps floats as they are stored, and widens them in its kernels.
+        width = kernels.dtype.itemsize
+    elif precision is Precision.HALF:
+        width = 2
+    else:
+        width = torch.float32.itemsize if source.is_quantized else stored_width
+    if source.is_quantized:
+        return source.stored_bytes + source.widened_weights * width
+    return source.stored_bytes * width // stored_width
+
+
+def fit_cache(
+    settings: EngineSettings,
+    layouts: list[KVLayout],
+    context_length: int,
+    device: torch.device,
+    step_bytes: int = 0,
+    sharers: int = 1,
+) -> int:
+    """Returns how many tokens every layer of these models gets room for, with `step_bytes` left for their steps.
+
+    By default it keeps to its part of the memory, if `sharers` engines are about to size their caches.
+    """
     free, unit_bytes = free_bytes(device), sum(layout.bytes_for(BLOCK_TOKENS) for layout in layouts)
+    require_memory(step_bytes, free, "the largest step needs", "lower --step-tokens")
+    own, free = free // sharers - step_bytes, free - step_bytes
     state_tokens = max(layout.state_tokens for layout in layouts)
     if settings.cache_tokens is not None:
         units = blocks_for(settings.cache_tokens)
@@ -65,7 +97,7 @@ def fit_cache(settings: EngineSettings, layouts: list[KVLayout], context_length:
         useful = blocks_for(
             max(_USEFUL_TOKENS[device.type], context_length) + _USEFUL_SLOTS[device.type] * state_tokens
         )
-        units = max(1, min(useful, int(free * _DEFAULT_SHARE[device.type]) // unit_bytes))
+        units = max(1, min(useful, int(own * _DEFAULT_SHARE[device.type]) // unit_bytes))
     tokens = units * BLOCK_TOKENS
     if tokens <= state_tokens:
         raise StartupError(
@@ -75,10 +107,12 @@ def fit_cache(settings: EngineSettings, layouts: list[KVLayout], context_length:
     return tokens
 
 
-def make_storage(settings: EngineSettings, layout: KVLayout, tokens: int, device: torch.device) -> TensorStorage:
+def make_storage(
+    settings: EngineSettings, layout: KVLayout, tokens: int, device: torch.device, *, is_split: bool = False
+) -> TensorStorage:
     shape = layout.blocks_for(tokens), layout.block_bytes
     if settings.cache is CacheKind.DYNAMIC:
-        return DynamicStorage(*shape, device)
+        return DynamicStorage(*shape, device, is_split=is_split)
     if settings.cache is not CacheKind.OFFLOADED:
         return TensorStorage(*shape, device)
     room = shutil.disk_usage(tempfile.gettempdir()).free if device.type == "cpu" else available_host_bytes()

@@ -67,11 +67,17 @@ def _work(name: str, settings: EngineSettings, placement: Placement) -> None:
     try:
         checkpoint = find_checkpoint(name, weights=True, revision=settings.revision, tokenizer=settings.tokenizer)
         source, stored = open_weights(checkpoint), getattr(checkpoint.config, "dtype", None)
-        kernels, _ = choose_kernels(settings, stored, placement.local_rank, quantized=source.is_quantized)
+        kernels, _ = choose_kernels(
+            settings,
+            stored,
+            placement.local_rank,
+            quantized=source.is_quantized,
+            model_type=checkpoint.text_config.model_type,
+        )
         model = load_model(Weights(checkpoint, source, kernels, Shard(placement.rank, settings.tensor_parallel)))
         readiness.weights_digest = source.digest()
         layout, sizes = kv_layout(model, kernels, settings), _receive_sizes()
-        storage = make_storage(settings, layout, sizes.cache_tokens, kernels.device)
+        storage = make_storage(settings, layout, sizes.cache_tokens, kernels.device, is_split=True)
     except Exception as error:
         readiness.problem = first_line(error)[:1000]
         sizes = sizes or _receive_sizes()

@@ -10,17 +10,15 @@ from engine_service.cache.sequence_set import SequenceSet
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.paging import RowBuffers
 from engine_service.models.base import Model, Stack
-from engine_service.models.stacks import Decoder
 from engine_service.runtime.capacity import kv_layout, make_storage
 from engine_service.runtime.parallel import Followers
 from engine_service.runtime.runner import Runner
+from engine_service.runtime.step_size import step_size
 from engine_service.scheduling.job import Job
 from engine_service.scheduling.plan import Chunk
 from tandem.checkpoint import Checkpoint
 from tandem.errors import StartupError, first_line
 from tandem.settings.engine import EngineSettings
-
-_STEP_ROWS = {"cpu": 256, "cuda": 2048}
 
 
 class ModelRuntime:
@@ -36,26 +34,25 @@ class ModelRuntime:
     ) -> None:
         self.checkpoint, self.model, self.kernels, self.cache_tokens = checkpoint, model, kernels, cache_tokens
         self.layout, self._eager, self._followers = kv_layout(model, kernels, settings), settings.eager, followers
-        self.storage = make_storage(settings, self.layout, cache_tokens, kernels.device)
+        self.storage = make_storage(settings, self.layout, cache_tokens, kernels.device, is_split=followers is not None)
         self.pool = BlockPool(len(self.storage.blocks), followers.mirrored(self.storage) if followers else self.storage)
         self.runners: dict[Lane, Runner] = {}
 
-        step_rows = settings.step_tokens or _STEP_ROWS[kernels.device.type]
-        source_context = checkpoint.encoder_context_length if model.encoder else 0
+        size = step_size(checkpoint, model, settings, kernels.device)
+        step_rows, source_context = size.budget, size.source_context
         windows, state_blocks = self.layout.windows, self.layout.state_blocks
         self.lane = Lane(self.pool, step_rows, checkpoint.context_length, windows, slack, state_blocks)
-        self.lane.longest_span = model.decoder.longest_span if isinstance(model.decoder, Decoder) else 0
+        self.lane.longest_span = size.longest_span
         entries_a_row = min(self.pool.capacity, self.lane.most_blocks() + blocks_for(source_context))
         # A row reads at most one slot of state, and writes at most one.
         entries_a_row += 2 * state_blocks
         if model.pooler and model.pooler.is_encoder:
             self.lane.indivisible = self.lane.pools = True
-            rows = max(step_rows, self.lane.context_length)
-            self._add_runner(self.lane, model.decoder, rows, rows)
+            self._add_runner(self.lane, model.decoder, size.decoder_rows, size.decoder_rows)
         else:
-            self._add_runner(self.lane, model.decoder, step_rows + self.lane.longest_span, step_rows * entries_a_row)
+            self._add_runner(self.lane, model.decoder, size.decoder_rows, step_rows * entries_a_row)
         if model.encoder and model.projector:
-            rows = max(step_rows, source_context)
+            rows = size.encoder_rows
             self.lane.encoder = Lane(self.pool, step_rows, source_context, indivisible=True)
             self.lane.projector = Lane(self.pool, step_rows, source_context, indivisible=True)
             self._add_runner(self.lane.encoder, model.encoder, rows, rows)

@@ -78,8 +78,8 @@ class Followers:
 
     def _call_storage(self, method: str, *arguments: int) -> None:
         self._storage_calls += messages.write_storage_call(method, arguments)
-        # The engine is idle then, so no step is coming to carry it.
-        if method == "give_back":
+        # No step is coming to carry these: the engine is idle, or waits for every rank's answer.
+        if method in ("give_back", "secure"):
             self._send((), ())
 
     def _send(self, buffers: Any, arguments: Any) -> None:
@@ -96,6 +96,10 @@ class _MirroredStorage(Storage):
 
     def copy(self, source: int, target: int) -> None:
         self._call("copy", source, target)
+
+    def secure(self, blocks: int) -> int:
+        self._tell_others("secure", blocks)
+        return self._own.secure(blocks)
 
     def prepare(self, block: int) -> None:
         self._call("prepare", block)

@@ -19,7 +19,7 @@ from tandem.settings.engine import EngineSettings
 
 Argument = Tensor | int | None
 
-STORAGE_METHODS = ("copy", "prepare", "give_back", "save", "restore")
+STORAGE_METHODS = ("copy", "secure", "prepare", "give_back", "save", "restore")
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool)
 _READINESS_BYTES = 2**16
 

@@ -1,11 +1,13 @@
 """The memory behind the blocks of the KV cache."""
 
+import contextlib
 import os
 import tempfile
 import threading
 from typing import Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from engine_service.cache.pool import Storage
@@ -44,7 +46,11 @@ class Reservation(Protocol):
 
     bytes: Tensor
 
-    def commit(self, end: int) -> None: ...
+    @property
+    def committed(self) -> int: ...
+
+    def commit(self, end: int) -> None:
+        """Raises MemoryError if not all of it can be had."""
 
     def give_back(self) -> None: ...
 
@@ -54,7 +60,9 @@ class DynamicStorage(TensorStorage):
 
     shrinks = True
 
-    def __init__(self, blocks: int, block_bytes: int, device: torch.device) -> None:
+    def __init__(self, blocks: int, block_bytes: int, device: torch.device, *, is_split: bool = False) -> None:
+        """If it `is_split` over tensor-parallel ranks, they must all call `secure` together."""
+        self._is_split = is_split
         self._memory: Reservation
         if device.type == "cpu":
             self._memory = Mapping(blocks * block_bytes)
@@ -65,10 +73,16 @@ class DynamicStorage(TensorStorage):
         self.blocks = self._memory.bytes.view(blocks, block_bytes)
         self._used = 0
 
+    def secure(self, blocks: int) -> int:
+        block_bytes = self.blocks.shape[1]
+        # Another process may have taken what was free at start.
+        with contextlib.suppress(MemoryError):
+            self._memory.commit(blocks * block_bytes)
+        secured = min(self._memory.committed // block_bytes, len(self.blocks))
+        return _least_of_ranks(secured) if self._is_split else secured
+
     def prepare(self, block: int) -> None:
-        if block >= self._used:
-            self._used = block + 1
-            self._memory.commit(self.resident_bytes)
+        self._used = max(self._used, block + 1)
 
     def give_back(self) -> None:
         self._memory.give_back()
@@ -77,6 +91,12 @@ class DynamicStorage(TensorStorage):
     @property
     def resident_bytes(self) -> int:
         return self._used * self.blocks.shape[1]
+
+
+def _least_of_ranks(count: int) -> int:
+    least = torch.tensor(count)
+    dist.all_reduce(least, dist.ReduceOp.MIN)
+    return int(least)
 
 
 class OffloadedStorage(TensorStorage):
@@ -114,7 +134,9 @@ class _PinnedTier:
     """Its copies run in the order of the steps' stream, so nothing waits for them."""
 
     def __init__(self, slots: int, block_bytes: int) -> None:
-        self._slots = torch.empty(slots, block_bytes, dtype=torch.uint8, pin_memory=True)
+        memory = Mapping(slots * block_bytes)
+        memory.pin()
+        self._slots = memory.bytes.view(slots, block_bytes)
 
     def write(self, slot: int, block: Tensor) -> None:
         self._slots[slot].copy_(block, non_blocking=True)

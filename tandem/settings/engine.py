@@ -69,3 +69,7 @@ class EngineSettings(RequestLimits, CheckpointSettings):
     kv_bits: Annotated[
         KVBits, Option(help="The width of cached keys and values on a CPU. auto is 32 in exact precision, else 16.")
     ] = KVBits.AUTO
+    deterministic: Annotated[
+        bool,
+        Option("--deterministic", help="Give a request the same logits in any batch, on a GPU too, or do not start."),
+    ] = False

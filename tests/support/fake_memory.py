@@ -1,5 +1,6 @@
 """A KV cache of plain values: each slot holds the tokens that it was computed from, so any mix-up shows."""
 
+import math
 from collections import Counter
 
 from engine_service.cache.pool import BLOCK_TOKENS, BlockPool, Storage
@@ -12,14 +13,22 @@ class FakeMemory(Storage):
 
     def __init__(self, tier_slots=0):
         self.blocks, self.tier, self.tier_slots, self.rows_run = {}, [None] * tier_slots, tier_slots, 0
+        # The most blocks that there is memory for, as on a GPU that another process is filling.
+        self.limit, self.secured = math.inf, 0
+
+    def secure(self, blocks):
+        self.secured = max(self.secured, min(blocks, self.limit))
+        return self.secured
 
     def copy(self, source, target):
         self.blocks[target] = dict(self.blocks[source])
 
     def prepare(self, block):
+        assert block < self.secured
         self.blocks[block] = {}
 
     def give_back(self):
+        self.secured = 0
         self.blocks.clear()
 
     def save(self, block, slot):

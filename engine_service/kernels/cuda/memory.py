@@ -8,6 +8,8 @@ import torch
 _SLAB_BYTES = 64 * 2**20
 # From cuda.h: CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_LOCATION_TYPE_DEVICE, CU_MEM_ACCESS_FLAGS_PROT_READWRITE.
 _PINNED, _ON_DEVICE, _READ_WRITE = 1, 1, 3
+# CUDA_ERROR_OUT_OF_MEMORY
+_OUT_OF_MEMORY = 2
 _NO_FLAGS = c_uint64(0)
 
 
@@ -32,17 +34,14 @@ class DeviceMapping:
         self.bytes = torch.as_tensor(self, device="cuda")
 
     def commit(self, end: int) -> None:
-        while self._slabs * _SLAB_BYTES < end:
-            handle, size, start = c_uint64(), c_size_t(_SLAB_BYTES), self._slab_address(self._slabs)
-            # CUmemAllocationProp and CUmemAccessDesc, as the 32-bit words that they are made of.
-            properties = (c_int * 8)(_PINNED, 0, _ON_DEVICE, self._device)
-            access = (c_int * 3)(_ON_DEVICE, self._device, _READ_WRITE)
-            self._call("cuMemCreate", byref(handle), size, properties, _NO_FLAGS)
-            self._call("cuMemMap", start, size, c_size_t(0), handle, _NO_FLAGS)
-            # The mapping keeps the memory alive from here on.
-            self._call("cuMemRelease", handle)
-            self._call("cuMemSetAccess", start, size, access, c_size_t(1))
+        """Raises MemoryError if the GPU is full. The slabs that it got until then stay mapped."""
+        while self.committed < end:
+            self._map_slab(self._slab_address(self._slabs))
             self._slabs += 1
+
+    @property
+    def committed(self) -> int:
+        return self._slabs * _SLAB_BYTES
 
     def give_back(self) -> None:
         torch.cuda.synchronize()
@@ -50,9 +49,28 @@ class DeviceMapping:
             self._slabs -= 1
             self._call("cuMemUnmap", self._slab_address(self._slabs), c_size_t(_SLAB_BYTES))
 
+    def _map_slab(self, start: c_uint64) -> None:
+        handle, size = c_uint64(), c_size_t(_SLAB_BYTES)
+        # CUmemAllocationProp and CUmemAccessDesc, as the 32-bit words that they are made of.
+        properties = (c_int * 8)(_PINNED, 0, _ON_DEVICE, self._device)
+        access = (c_int * 3)(_ON_DEVICE, self._device, _READ_WRITE)
+        self._call("cuMemCreate", byref(handle), size, properties, _NO_FLAGS)
+        try:
+            self._call("cuMemMap", start, size, c_size_t(0), handle, _NO_FLAGS)
+        finally:
+            # A mapping keeps the memory alive from here on.
+            self._call("cuMemRelease", handle)
+        try:
+            # Page tables take memory too.
+            self._call("cuMemSetAccess", start, size, access, c_size_t(1))
+        except MemoryError:
+            self._call("cuMemUnmap", start, size)
+            raise
+
     def _slab_address(self, slab: int) -> c_uint64:
         return c_uint64(self._address + slab * _SLAB_BYTES)
 
     def _call(self, function: str, *arguments: object) -> None:
         if code := getattr(self._driver, function)(*arguments):
-            raise RuntimeError(f"{function} failed with CUDA error {code}")
+            kind = MemoryError if code == _OUT_OF_MEMORY else RuntimeError
+            raise kind(f"{function} failed with CUDA error {code}")

@@ -17,7 +17,7 @@ def is_gone(process):
 
 @pytest.mark.parametrize(
     ("name", "settings", "victim"),
-    [("llama-uneven", {"cache": "offloaded"}, 1), ("gemma3", {"eager": True}, 0), ("gpt2", {}, 1)],
+    [("llama-uneven", {"cache": "offloaded"}, 1), ("gemma3", {"eager": True}, 0), ("gpt2", {"cache": "dynamic"}, 1)],
 )
 def test_two_ranks_give_the_tokens_of_one_and_end_together(tiny, name, settings, victim):
     model, oracle = tiny(name), Oracle(tiny(name))

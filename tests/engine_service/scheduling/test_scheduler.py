@@ -82,6 +82,8 @@ def test_every_job_ends_and_reads_only_its_own_blocks(seed):
             live.append(Wanderer(rng, lane, prompt, rng.randint(1, 15)))
             scheduler.add(live[-1])
             arrivals -= 1
+        if seed % 5 == 4 and capacity < 60:
+            memory.limit = capacity * len(windows) * (2 if arrivals > 4 else 3) // 4
         if live and rng.random() < 0.01:
             scheduler.remove(live.pop(rng.randrange(len(live))))
         for job in step(scheduler, memory):
@@ -105,6 +107,25 @@ def test_the_newest_job_is_the_one_preempted():
     while not scheduler.preemptions:
         step(scheduler, memory)
     assert (list(scheduler.running), list(scheduler.waiting)) == ([older], [newer])
+
+
+def test_memory_that_cannot_be_had_preempts_and_is_asked_for_again():
+    lane, memory = make_lane(100, 64)
+    scheduler, memory.limit = Scheduler(lane), 5
+
+    def run_two():
+        jobs = [Wanderer(random.Random(0), lane, Prompt([token] * 30), 40, widest=1) for token in (1, 2)]
+        for job in jobs:
+            scheduler.add(job)
+        while scheduler.running or scheduler.waiting:
+            step(scheduler, memory)
+        assert [job.steps for job in jobs] == [0, 0]
+
+    run_two()
+    assert (scheduler.preemptions, memory.secured) == (1, 5)
+    memory.limit = 100
+    run_two()
+    assert (scheduler.preemptions, memory.secured) == (1, 10)
 
 
 def test_a_long_prompt_neither_starves_nor_is_starved():
