@@ -65,17 +65,18 @@ class Pooling:
             problem = f"{self._name} only {own}; this call needs a model that {task}"
             raise FieldError("model", problem, grpc.StatusCode.FAILED_PRECONDITION)
 
-    async def embed(self, request: pb.EmbedRequest, caller: Caller) -> tuple[Vectors, pb.EmbedResponse]:
-        """The response lacks only the vectors, which each front writes in its own way."""
+    async def embed(
+        self, request: pb.EmbedRequest, caller: Caller, *, value_bytes: int = 4
+    ) -> tuple[Vectors, pb.EmbedResponse]:
+        """The response lacks only the vectors, which each front writes in its own way, in `value_bytes` a value."""
         response = pb.EmbedResponse()
         with self._call("tandem.embed", request, response, caller) as observation:
             model = self._check("embeds", "inputs", len(request.inputs))
             width = min(model.truncate_dim or self._width, self._width)
             if request.HasField("dimensions") and not 0 < (width := request.dimensions) <= self._width:
                 raise FieldError("dimensions", f"got {width}; must be 1 to {self._width}")
-            self._check_answer_size(len(request.inputs))
-            vectors = await self._run(request, self._reader.for_embedding, response, caller, observation)
-        vectors = vectors[:, :width]
+            self._check_answer_size(len(request.inputs), width * value_bytes)
+            vectors = await self._run(request, self._reader.for_embedding, width, response, caller, observation)
         has_unit_length = bool(model.layers) and isinstance(model.layers[-1], Normalize)
         is_cut_short = has_unit_length and request.HasField("dimensions") and width < self._width
         if request.normalize or is_cut_short:
@@ -88,7 +89,7 @@ class Pooling:
             model = self._check("reranks", "documents", len(request.documents))
             if request.HasField("top_n") and request.top_n < 1:
                 raise FieldError("top_n", f"got {request.top_n}; must be at least 1")
-            logits = (await self._run(request, self._reader.for_reranking, response, caller, observation))[:, 0]
+            logits = (await self._run(request, self._reader.for_reranking, 1, response, caller, observation))[:, 0]
         scores = np.exp(-np.logaddexp(0, -logits)) if model.gives_probability or request.normalize else logits
         # By the logits, which still differ where a sigmoid has rounded to one.
         for index in np.argsort(-logits, kind="stable")[: request.top_n or None]:
@@ -120,14 +121,20 @@ class Pooling:
             raise FieldError(field, f"got {count} {field}; must be 1 to {most}")
         return self._model
 
-    def _check_answer_size(self, count: int) -> None:
-        size, most = count * self._width * 4, self._stages.server.listen.max_unread_megabytes * 2**20
+    def _check_answer_size(self, count: int, vector_bytes: int) -> None:
+        size, most = count * vector_bytes, self._stages.server.listen.max_unread_megabytes * 2**20
         if size > most:
             problem = f"got {count} inputs, whose embeddings take {size} bytes; an answer may take {most}"
-            raise FieldError("inputs", problem, grpc.StatusCode.RESOURCE_EXHAUSTED)
+            raise FieldError("inputs", problem)
 
     async def _run(
-        self, request: Any, read: Callable[[Any], Sentences], response: Any, caller: Caller, observation: Observation
+        self,
+        request: Any,
+        read: Callable[[Any], Sentences],
+        width: int,
+        response: Any,
+        caller: Caller,
+        observation: Observation,
     ) -> Vectors:
         info = self._engines.require_engine()
         is_light = request.ByteSize() <= _LIGHT_CALL_BYTES
@@ -137,7 +144,7 @@ class Pooling:
         usage, options = response.usage, request.options
         usage.truncated_tokens = sentences.truncated_tokens
         salt = options.cache_salt if options.HasField("cache_salt") else None
-        vectors = np.empty((len(sentences.items), self._width), np.float32)
+        vectors = np.empty((len(sentences.items), width), np.float32)
         groups = _groups(sentences.items, _STEPS_A_GROUP * int(info.runtime["step_tokens"]))
 
         async def work() -> None:
@@ -153,7 +160,7 @@ class Pooling:
                     answer, _ = await relay.take()
                 finally:
                     relay.cancel()
-                vectors[group] = decode_tensor(answer.pooled, "pooled")
+                vectors[group] = decode_tensor(answer.pooled, "pooled")[:, :width]
                 usage.prompt_tokens += answer.usage.prompt_tokens
                 usage.cached_tokens += answer.usage.cached_tokens
 

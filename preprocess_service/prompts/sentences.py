@@ -80,16 +80,14 @@ class SentenceReader:
         options, result = request.options, Sentences()
         prompt, room = self._prompt(options), self._room(options)
         given = {f"inputs[{index}]": each for index, each in enumerate(request.inputs)}
-        texts = self._ids({f"{at}.text": prompt + each.text for at, each in given.items() if each.HasField("text")})
+        texts = self._ids({at: prompt + each.text for at, each in given.items() if each.HasField("text")})
         for at, each in given.items():
             if each.HasField("text"):
-                at = f"{at}.text"
                 (ids,) = self._fit([texts[at]], room, options, at, result)
                 sentence = self._frame.around(ids)
             elif each.HasField("tokens"):
                 if prompt:
-                    raise FieldError(f"{at}.tokens", "cannot follow a prompt; send text, or an empty prompt")
-                at = f"{at}.tokens.ids"
+                    raise FieldError(at, "is token ids, which cannot follow a prompt; send text, or an empty prompt")
                 room.check(len(each.tokens.ids), at)
                 sentence = Sentence(list(each.tokens.ids), [])
             else:

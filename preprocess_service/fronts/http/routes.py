@@ -11,7 +11,7 @@ from aiohttp import web
 from preprocess_service.catalog import Catalog
 from preprocess_service.fronts.http.bodies import B, Json
 from preprocess_service.fronts.http.cors import allow_origins
-from preprocess_service.fronts.http.dialects import tokens
+from preprocess_service.fronts.http.dialects import embeddings, tokens
 from preprocess_service.fronts.http.dialects.chat.answer import ChatAnswer
 from preprocess_service.fronts.http.dialects.chat.body import ChatBody
 from preprocess_service.fronts.http.dialects.completions import CompletionAnswer, CompletionBody
@@ -43,6 +43,9 @@ class Routes:
             self._post("/v1/responses/input_tokens", "Count a prompt", ResponseBody, tokens.count_for_response),
             self._post("/v1/messages/count_tokens", "Count a prompt", MessagesBody, tokens.count_for_message),
             self._post("/v1/audio/transcriptions", "A transcription", TranscriptionBody, transcribe, is_form=True),
+            self._post("/v1/embeddings", "Embeddings", embeddings.EmbeddingBody, embeddings.embed),
+            self._post("/v1/rerank", "Rank documents, in Cohere's form", embeddings.RerankBody, embeddings.rerank),
+            self._post("/v2/rerank", "The same, for Cohere's later clients", embeddings.RerankBody, embeddings.rerank),
             self._post("/tokenize", "Turn text or a chat into ids", tokens.TokenizeBody, tokens.tokenize),
             self._post("/detokenize", "Turn ids into text", tokens.DetokenizeBody, tokens.detokenize),
             Endpoint("GET", "/health", "Whether requests can be served", self._health, needs_key=False),

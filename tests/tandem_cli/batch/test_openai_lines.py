@@ -96,8 +96,7 @@ def test_they_resume_beside_other_lines(job):
 
 def test_only_they_need_more_than_the_base_install(job):
     program = (
-        "import runpy, sys; sys.modules.update(transformers=None); "
-        "runpy.run_module('tandem', run_name='__main__')"
+        "import runpy, sys; sys.modules.update(transformers=None); runpy.run_module('tandem', run_name='__main__')"
     )
 
     def run(*lines):
