@@ -11,8 +11,10 @@ from typing import TypeVar
 
 import grpc
 
+from preprocess_service.answers.parser import AnswerParser
+from preprocess_service.answers.planner import AnswerPlanner
 from preprocess_service.answers.text import StreamDecoder, detokenize
-from preprocess_service.answers.tool_calls import CallParser
+from preprocess_service.answers.tools import ToolUse
 from preprocess_service.engines.fleet import Engines
 from preprocess_service.engines.relay import Relay, RelayLimits
 from preprocess_service.metrics import FrontMetrics
@@ -56,6 +58,7 @@ class Pipeline:
         self._relay_limits = RelayLimits(settings.max_moves, server.listen.max_unread_megabytes * 2**20)
         self._preprocessor = Preprocessor(checkpoint, tokenizer, self.vocabulary, settings)
         self.pooling = Pooling(checkpoint, tokenizer, settings, engines, self)
+        self._planner = AnswerPlanner(self._preprocessor.conventions, self.vocabulary)
         # Two pools, so that an ordinary prompt never queues behind a video or a book.
         self._light = ThreadPoolExecutor(2, "light")
         self._heavy = ThreadPoolExecutor(thread_name_prefix="heavy")
@@ -136,8 +139,9 @@ class Pipeline:
         try:
             self.pooling.require("generates")
             with nullcontext() if admitted else self.server.admission.place(request.ByteSize()):
-                calls = await self._choose_tools(request) if uses_tools(request) else None
+                use = await self._choose_tools(request) if uses_tools(request) else None
                 engine_request = await self._for_engine(request, request_id, caller)
+                parser = await self._plan(engine_request, request.prompt, use)
                 if on_inputs:
                     on_inputs(engine_request.inputs)
                 relay = self.submit(engine_request, observation, streaming)
@@ -146,8 +150,8 @@ class Pipeline:
                 while not last:
                     response, last = await relay.take()
                     decoder.decode(response, last=last)
-                    if calls:
-                        calls.parse(response)
+                    if parser:
+                        parser.parse(response, last=last)
                     response.request_id = request_id
                     if last:
                         response.timings.preprocess_seconds = preprocess_seconds
@@ -161,11 +165,15 @@ class Pipeline:
                 relay.cancel()
             self.record(observation, outcome, usage, relay)
 
-    async def _choose_tools(self, request: GenerateRequest) -> CallParser | None:
-        most = self._settings.max_prompt_length
-        return await self.off_loop(
-            lambda: apply_tool_choice(request, self.vocabulary, most), is_light=_is_light(request.prompt)
-        )
+    async def _choose_tools(self, request: GenerateRequest) -> ToolUse | None:
+        calls, most = self._preprocessor.conventions.calls, self._settings.max_prompt_length
+        return await self.off_loop(lambda: apply_tool_choice(request, calls, most), is_light=_is_light(request.prompt))
+
+    async def _plan(self, request: EngineRequest, prompt: Prompt, use: ToolUse | None) -> AnswerParser | None:
+        """Only the grammar of tools can take long."""
+        if use is None:
+            return self._planner.plan(request, prompt.chat, use)
+        return await self.off_loop(lambda: self._planner.plan(request, prompt.chat, use), is_light=_is_light(prompt))
 
     def submit(self, request: EngineRequest, observation: Observation, streaming: bool) -> Relay:
         if observation.span:

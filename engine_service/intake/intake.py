@@ -6,6 +6,7 @@ from typing import Any
 
 from engine_service.cache.prompt import Prompt
 from engine_service.intake.inputs import PromptReader
+from engine_service.intake.layout import read_layout
 from engine_service.intake.pooling import accept_pooling
 from engine_service.loop.task import Task
 from engine_service.options.options import Mode, Options, OutputOptions
@@ -44,7 +45,8 @@ class Intake:
         """Whether `accept` is sure to be too quick to hold up the event loop."""
         config = message.config
         runs_code = config.logits_processors or config.stopping_criteria or config.HasField("custom_generate")
-        return not runs_code and not config.HasField("constraint") and message.ByteSize() < _LIGHT_REQUEST_BYTES
+        compiles = config.HasField("constraint") or message.layout.HasField("thought") or message.layout.triggers
+        return not runs_code and not compiles and message.ByteSize() < _LIGHT_REQUEST_BYTES
 
     def accept(self, message: EngineRequest, submission: Any) -> Task:
         resources, settings = self._resources, self._resources.settings
@@ -61,17 +63,15 @@ class Intake:
                 requested.get("transcription"), prompt.tokens, use_defaults=options.use_model_defaults
             )
             options = dataclasses.replace(options, transcription=wanted)
-        output_options = self._output_options(message, prompt)
+        layout = read_layout(message.layout, options, resources.host.vocab_size)
+        output_options = dataclasses.replace(self._output_options(message, prompt), shown_tokens=layout.shown_tokens)
 
         longest = max(len(part.tokens) + max(part.position_shift, 0) for part in (prompt, negative) if part is not None)
         padded = len(prompt.tokens) + message.inputs.padding_tokens
         lengths = resolve_lengths(options, requested, padded, resources.main.lane.context_length - longest)
         draws = self._draws(message, options)
         request = Request(resources.host, prompt, options, output_options, lengths, draws, negative)
-        if options.constraint is not None:
-            request.grammar = resources.grammars.compile(
-                options.constraint, options.eos_token_id, settings.max_constraint_bytes
-            )
+        request.grammar = resources.grammars.compile(options, layout, settings.max_constraint_bytes)
         strategy = resources.plugins.attach(request) or _STRATEGIES[options.mode]
         # Built now, which keeps the work off the engine's thread.
         _ = request.rules

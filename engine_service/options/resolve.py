@@ -24,10 +24,10 @@ def resolve_options(requested: dict[str, Any], defaults: Options) -> Options:
     options = dataclasses.replace(defaults, **_replaced_lengths(requested) | requested)
     _check_needs(requested, defaults, options)
 
-    returns_at_most_its_beams = options.num_beams > 1 or not (options.samples or options.mode is Mode.CUSTOM)
+    returns_at_most_its_beams = options.num_beams > 1 or not (options.do_sample or options.mode is Mode.CUSTOM)
     if returns_at_most_its_beams and options.num_return_sequences > options.num_beams:
         if "num_return_sequences" in requested:
-            remedy = "needs do_sample with a temperature above 0, or at least as many num_beams"
+            remedy = "needs do_sample, or at least as many num_beams"
             raise FieldError("config.num_return_sequences", f"got {options.num_return_sequences}; that many {remedy}")
         options = dataclasses.replace(options, num_return_sequences=options.num_beams)
     return options

@@ -53,10 +53,19 @@ class TextStream:
     """Turns tokens into bytes, holding back whatever may be the beginning of a stop string."""
 
     def __init__(
-        self, vocabulary: Vocabulary, stops: list[bytes], *, include_stop: bool, keep_special: bool, opens_text: bool
+        self,
+        vocabulary: Vocabulary,
+        stops: list[bytes],
+        *,
+        include_stop: bool,
+        keep_special: bool,
+        opens_text: bool,
+        shown: frozenset[int] = frozenset(),
     ) -> None:
         self._pieces = vocabulary.pieces
         self._hidden = frozenset() if keep_special else vocabulary.special_ids
+        if shown:
+            self._hidden -= shown
         self._stops, self._include_stop = stops, include_stop
         self._strip_space = opens_text and vocabulary.strips_leading_space
         # A stop string can match special tokens too, so their bytes are held with the rest.

@@ -1,51 +1,98 @@
-"""Constraints on the output, enforced by llguidance."""
+"""What an output may be: a constraint that llguidance enforces, with any thought before it and tool calls in it."""
 
 import json
 from typing import Any
 
-import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from llguidance.gbnf_to_lark import gbnf_to_lark
-from numpy.typing import NDArray
 
-from engine_service.options.options import Constraint, Ids
+from engine_service.options.layout import Layout
+from engine_service.options.options import Constraint, Ids, Options
+from engine_service.request.gbnf import gbnf_as_lark
+from engine_service.request.spelling import Spelling, TokenTable
+from engine_service.request.stages import (
+    Either,
+    Free,
+    Mask,
+    Matching,
+    MayThink,
+    Stage,
+    Thinking,
+    Trigger,
+    Watching,
+    forced,
+)
 from tandem.errors import FieldError
+from tandem.json_schemas import SPACING, enforceable
 from tandem.vocabulary import Vocabulary
 
-# llguidance takes a token that begins with this byte, which no UTF-8 text holds, for a special one.
-_SPECIAL_MARK = b"\xff"
+# The grammars of a layout are made from this field of the caller's request.
+_TOOLS = "prompt.chat.tools"
 
 
 class Grammar:
     """Where one branch stands in its constraint."""
 
-    def __init__(self, matcher: LLMatcher, field: str, eos_ids: Ids) -> None:
-        self._matcher, self._field, self._eos_ids = matcher, field, eos_ids
+    def __init__(self, stage: Stage, eos_ids: Ids) -> None:
+        self._stage, self._eos_ids = stage, eos_ids
 
     def fork(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._field, self._eos_ids)
+        return Grammar(self._stage.fork(), self._eos_ids)
 
     def advance(self, token: int) -> None:
         if token not in self._eos_ids:
-            self._matcher.consume_token(token)
+            self._stage = self._stage.advance(token)
 
-    def forbidden(self, vocab_size: int) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
-            raise FieldError(self._field, " ".join(self._matcher.get_error().split()))
-        forbidden: NDArray[np.bool_] = np.unpackbits(bits, count=vocab_size, bitorder="little") == 0
-        forbidden[list(self._eos_ids)] = not self._matcher.is_accepting()
-        return forbidden
+    def forbidden(self, vocab_size: int) -> Mask:
+        """None if nothing is."""
+        return self._stage.forbidden(vocab_size)
 
 
 class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary, tokenizer: Any) -> None:
-        self._tokens = _TokenTable(vocabulary, tokenizer)
+        self._tokens = TokenTable(vocabulary, tokenizer)
         self._tokenizer = LLTokenizer(TokenizerWrapper(self._tokens))
 
-    def compile(self, constraint: Constraint, eos_ids: Ids, max_bytes: int) -> Grammar:
+    def compile(self, options: Options, layout: Layout, max_bytes: int) -> Grammar | None:
         """May take long, and releases the GIL meanwhile, so it belongs on a thread of its own."""
-        field, value = f"config.constraint.{constraint.kind}", constraint.value
+        if options.constraint is None and not (layout.thought or layout.header or layout.triggers):
+            return None
+        spelling = Spelling(self._tokens, layout.shown_tokens)
+        stage = self._answer(options, layout, spelling, max_bytes)
+        if thought := layout.thought:
+            is_bound = options.constraint is not None or bool(layout.header)
+            after_sequel = forced(spelling, thought.sequel, stage)
+            thinking = Thinking(
+                spelling,
+                thought.closing,
+                then=after_sequel if is_bound else stage,
+                then_if_cut=after_sequel,
+                withheld=options.eos_token_id if options.constraint else (),
+                tokens_left=options.max_reasoning_tokens,
+            ).within_budget()
+            stage = thinking if thought.is_open else MayThink(spelling, thought.opening, thinking, stage.fork())
+        # A search of the whole vocabulary, which is remembered, and so stays off the engine's thread.
+        for mark in [trigger.mark for trigger in layout.triggers] + ([thought.closing] if thought else []):
+            spelling.overrunning(mark)
+        return Grammar(stage, options.eos_token_id)
+
+    def _answer(self, options: Options, layout: Layout, spelling: Spelling, max_bytes: int) -> Stage:
+        eos_ids = options.eos_token_id
+
+        def calls(grammar: str) -> Matching:
+            return self._matching(Constraint("grammar", grammar), _TOOLS, eos_ids, max_bytes)
+
+        if constraint := options.constraint:
+            matching = self._matching(constraint, f"config.constraint.{constraint.kind}", eos_ids, max_bytes)
+            answer = forced(spelling, layout.header, matching)
+            return Either(answer, calls(layout.calls)) if layout.calls else answer
+        triggers = tuple(
+            Trigger(each.mark, each.at_start, calls(each.grammar), each.ends_output and bool(eos_ids))
+            for each in layout.triggers
+        )
+        return forced(spelling, layout.header, Watching(spelling, triggers) if triggers else Free())
+
+    def _matching(self, constraint: Constraint, field: str, eos_ids: Ids, max_bytes: int) -> Matching:
+        value = constraint.value
         size = sum(len(part.encode()) for part in ((value,) if isinstance(value, str) else value))
         if size > max_bytes:
             raise FieldError(field, f"got {size} bytes; the limit is {max_bytes}")
@@ -54,10 +101,10 @@ class GrammarCompiler:
         except (ValueError, RecursionError) as error:
             raise FieldError(field, str(error)) from error
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        grammar = Grammar(matcher, field, eos_ids)
+        stage = Matching(matcher, field, eos_ids)
         # Reports a faulty grammar now, and builds the lexer's first states away from the batch.
-        grammar.forbidden(len(self._tokens.tokens))
-        return grammar
+        stage.forbidden(len(self._tokens.tokens))
+        return stage
 
 
 def _source(constraint: Constraint) -> str:
@@ -65,48 +112,13 @@ def _source(constraint: Constraint) -> str:
     if not value:
         raise ValueError("is empty; it must allow some output")
     if not isinstance(value, str):
-        return LLMatcher.grammar_from_lark(
-            "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in value)
-        )
+        # One terminal, because the parser takes at most 2,000 alternatives in a rule.
+        choices = " | ".join(json.dumps(text, ensure_ascii=False) for text in value)
+        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
     if kind == "json_schema":
-        if not isinstance(json.loads(value), dict):
+        if not isinstance(schema := json.loads(value), dict):
             raise ValueError("must be a JSON object")
-        # Free whitespace would let a model pad for ever.
-        spacing: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-        return LLMatcher.grammar_from_json_schema(value, defaults=spacing)
+        return LLMatcher.grammar_from_json_schema(json.dumps(enforceable(schema)), defaults=SPACING)
     if kind == "gbnf":
-        value = gbnf_to_lark(value)
+        value = gbnf_as_lark(value)
     return LLMatcher.grammar_from_regex(value) if kind == "regex" else LLMatcher.grammar_from_lark(value)
-
-
-class _TokenTable:
-    """A tokenizer, as llguidance's wrapper wants one."""
-
-    bos_token_id = None
-
-    def __init__(self, vocabulary: Vocabulary, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self.tokens = [
-            _SPECIAL_MARK + (piece or b"<[%d]>" % token) if token in vocabulary.special_ids or not piece else piece
-            for token, piece in enumerate(vocabulary.pieces)
-        ]
-        # Past the model's vocabulary: each request has its own end tokens.
-        self.eos_token_id = len(self.tokens)
-        self.tokens.append(_SPECIAL_MARK + b"<end of grammar>")
-        self._id_of = {piece: token for token, piece in enumerate(self.tokens)}
-        self._longest = max(map(len, self.tokens))
-
-    def __call__(self, text: bytes) -> list[int]:
-        """Tokenizes text that the grammar forces, as it stands in the middle of an output."""
-        ids: list[int] = self._tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False)
-        if b"".join(self.tokens[token] for token in ids) == text:
-            return ids
-        # The tokenizer added a space or normalised something.
-        ids = []
-        while text:
-            size = next((size for size in range(self._longest, 0, -1) if text[:size] in self._id_of), 0)
-            if not size:
-                break
-            ids.append(self._id_of[text[:size]])
-            text = text[size:]
-        return ids

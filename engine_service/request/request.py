@@ -125,6 +125,7 @@ class Request:
             include_stop=shown.include_stop_string,
             keep_special=shown.keep_special_tokens,
             opens_text=vocabulary.opens_text(self.prompt_ids),
+            shown=shown.shown_tokens,
         )
 
     def branch(self) -> Branch:

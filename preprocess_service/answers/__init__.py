@@ -1,1 +1,1 @@
-"""Turns what an engine sends into text and tool calls."""
+"""Turns what an engine sends into text, reasoning and tool calls."""

@@ -71,7 +71,8 @@ class Preprocessor:
         self._media = MediaLoader(checkpoint, tokenizer, settings)
         vision = self._media.vision
         self._placeholders = Placeholders(vision, self._tokenizer) if vision else None
-        self._chat = ChatTemplate(checkpoint, tokenizer, settings.chat_template, longest, takes_parts=bool(vision))
+        self._chat = ChatTemplate(checkpoint, tokenizer, vocabulary, settings, takes_parts=bool(vision))
+        self.conventions = self._chat.conventions
 
     def process(self, prompt: pb.Prompt, field: str, caller: Caller) -> pb.ProcessorInputs:
         options = self._options(prompt, field, caller)

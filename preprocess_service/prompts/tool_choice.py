@@ -1,13 +1,11 @@
-"""Applies a request's tool choice: hides its tools, leaves them to the model, or forces a call with a grammar."""
+"""Reads a request's tool choice: it hides the tools, leaves them to the model, or forces a call."""
 
-import json
-from typing import Any
-
-from preprocess_service.answers.tool_calls import CLOSE, OPEN, CallParser
+from preprocess_service.answers.formats.base import NAME, CallFormat
+from preprocess_service.answers.tools import Tool, ToolUse
 from preprocess_service.prompts.tools import read_tool
 from tandem.errors import FieldError
+from tandem.json_schemas import enforceable
 from tandem.v1 import generation_pb2 as pb
-from tandem.vocabulary import Vocabulary
 
 _TOOLS = "prompt.chat.tools"
 
@@ -16,8 +14,8 @@ def uses_tools(request: pb.GenerateRequest) -> bool:
     return bool(request.prompt.chat.tools or request.tool_choice.ListFields())
 
 
-def apply_tool_choice(request: pb.GenerateRequest, vocabulary: Vocabulary, max_length: int) -> CallParser | None:
-    """Changes the request, and returns the parser for its answer."""
+def apply_tool_choice(request: pb.GenerateRequest, calls: CallFormat, max_length: int) -> ToolUse | None:
+    """Takes the tools out of the request if the model is not to see them."""
     choice, chat = request.tool_choice, request.prompt.chat
     if choice.mode not in pb.ToolMode.values():
         raise FieldError("tool_choice.mode", f"got {choice.mode}; must be one of {', '.join(pb.ToolMode.keys())}")
@@ -33,52 +31,32 @@ def apply_tool_choice(request: pb.GenerateRequest, vocabulary: Vocabulary, max_l
         raise FieldError(_TOOLS, f"got {length} characters; at most {max_length} are allowed")
 
     is_forced = bool(choice.name) or choice.mode == pb.TOOL_MODE_REQUIRED
-    schemas = _schemas(list(chat.tools), is_forced)
+    tools: dict[str, Tool] = {}
+    for index, text in enumerate(chat.tools):
+        tool = _read(text, f"{_TOOLS}[{index}]", calls, is_forced)
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise FieldError(f"{_TOOLS}[{index}]", f"repeats the name {tool.name[:80]!r}; each tool needs its own")
     if choice.name:
-        if choice.name not in schemas:
-            raise FieldError("tool_choice.name", f"got {choice.name[:80]!r}; must be one of {', '.join(schemas)}")
-        schemas = {choice.name: schemas[choice.name]}
-    special = {vocabulary.pieces[token].decode(errors="replace"): token for token in vocabulary.special_ids}
-    if is_forced:
-        if request.config.HasField("constraint"):
-            raise FieldError("tool_choice", "forces a call, so it cannot be combined with another constraint")
-        request.config.constraint.grammar = _grammar(schemas, special, once=bool(choice.name) or choice.single_call)
-    elif choice.single_call:
-        request.config.stop_strings.values.append(CLOSE)
-
-    # Some tokenizers make the tags special tokens, which the text would otherwise leave out.
-    if OPEN in special and not request.output.keep_special_tokens:
-        request.output.keep_special_tokens = True
-        return CallParser(schemas, special.keys() - {OPEN, CLOSE, ""})
-    return CallParser(schemas)
+        if choice.name not in tools:
+            raise FieldError("tool_choice.name", f"got {choice.name[:80]!r}; must be one of {', '.join(tools)}")
+        tools = {choice.name: tools[choice.name]}
+    constraint = request.config.constraint.WhichOneof("kind")
+    if is_forced and request.config.HasField("constraint"):
+        raise FieldError("tool_choice", "forces a call, so it cannot be combined with another constraint")
+    if constraint not in (None, "json_schema") and any(tool.is_enforced for tool in tools.values()):
+        raise FieldError(f"config.constraint.{constraint}", "cannot be combined with a strict tool; json_schema can")
+    return ToolUse(tools, is_forced, once=bool(choice.name) or choice.single_call)
 
 
-def _schemas(tools: list[str], is_forced: bool) -> dict[str, dict[str, Any]]:
-    schemas = {}
-    for index, text in enumerate(tools):
-        field = f"{_TOOLS}[{index}]"
-        function = read_tool(text, field)["function"]
-        name = function["name"]
-        if name in schemas:
-            raise FieldError(field, f"repeats the name {name[:80]!r}; each tool needs its own")
-        if function.get("strict") and not is_forced:
-            raise FieldError(field, "is strict, which is enforced only when tool_choice requires or names a tool")
-        schemas[name] = function.get("parameters") or {"additionalProperties": False}
-        if not isinstance(schemas[name], dict) or schemas[name].get("type", "object") != "object":
-            raise FieldError(field, "has parameters that are not the JSON schema of an object")
-    return schemas
-
-
-def _grammar(schemas: dict[str, dict[str, Any]], special: dict[str, int], *, once: bool) -> str:
-    opening, closing = (f"<[{special[tag]}]>" if tag in special else json.dumps(tag) for tag in (OPEN, CLOSE))
-    any_tool = " | ".join(f"tool{index}" for index in range(len(schemas)))
-    rules = [
-        "start: call" if once else r'start: call ("\n" call)*',
-        rf'call: {opening} "\n" ({any_tool}) "}}\n" {closing}',
-    ]
-    # Each schema is a rule of its own, so that its $refs keep their root.
-    for index, (name, schema) in enumerate(schemas.items()):
-        head = f'{{"name": {json.dumps(name)}, "arguments": '
-        arguments = schema | {"type": "object", "x-guidance": {"whitespace_pattern": " "}}
-        rules += [f"tool{index}: {json.dumps(head)} args{index}", f"args{index}: %json {json.dumps(arguments)}"]
-    return "\n".join(rules)
+def _read(text: str, field: str, calls: CallFormat, is_forced: bool) -> Tool:
+    function = read_tool(text, field)["function"]
+    name, parameters = function["name"], function.get("parameters") or {"additionalProperties": False}
+    if not calls.quotes_names and not (name and NAME.fullmatch(name)):
+        problem = "this model's calls cannot spell a name with spaces, commas, brackets or quotes"
+        raise FieldError(field, f"has the name {name[:80]!r}; {problem}")
+    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+        raise FieldError(field, "has parameters that are not the JSON schema of an object")
+    try:
+        return Tool(name, enforceable(parameters), is_forced or bool(function.get("strict")))
+    except RecursionError:
+        raise FieldError(field, "has parameters that are nested too deeply") from None

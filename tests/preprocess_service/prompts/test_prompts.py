@@ -138,8 +138,8 @@ def test_tools_and_their_results(front, tokenizer):
 
 
 def test_continuing_a_message_given_in_parts(front, tokenizer):
-    parts = {"role": "assistant", "parts": [{"text": "the "}, {"text": "dog"}]}
-    whole = [USER, {"role": "assistant", "content": "the dog"}]
+    parts = {"role": "assistant", "parts": [{"text": "the"}, {"text": "dog"}]}
+    whole = [USER, {"role": "assistant", "content": "the\ndog"}]
     expected = templated(tokenizer, whole, add_generation_prompt=False, continue_final_message=True)
     assert ids_of(front, chat={"messages": [USER, parts], "continue_final_message": True}) == expected
 
@@ -233,9 +233,9 @@ BAD_PROMPTS = [
     (chat({"role": "user", "content": "é" * 2_000_000}), ".chat", f"at most {CONTEXT - 1} tokens"),
     (chat(*[{"role": "user"}] * 200_000), ".chat", "at most 6000000"),
     (
-        chat({**USER, "tool_calls": [{"name": "f", "arguments": "[]"}]}),
-        ".chat.messages[0].tool_calls[0].arguments",
-        "JSON",
+        chat({**USER, "template_fields": '{"role": "system"}'}),
+        ".chat.messages[0].template_fields",
+        "'role'",
     ),
     (chat(tools=["{"]), ".chat.tools[0]", "JSON object"),
     (chat(tools=["{}"]), ".chat.tools[0]", "name"),
