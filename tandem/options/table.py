@@ -71,9 +71,9 @@ class Entry:
     inherited: bool = True
 
 
-def option(default: T, allowed: Range | None = None, *needs: Need, **rest: Any) -> T:
-    """`default` is the library's. The keywords are those of Entry."""
-    return field(default=default, metadata={"entry": Entry(default, allowed, needs, **rest)})
+def option(default: T, allowed: Range | None = None, *needs: Need, kw_only: bool = False, **rest: Any) -> T:
+    """`default` is the library's. A new option is `kw_only`, so that none moves. The rest are Entry's."""
+    return field(default=default, kw_only=kw_only, metadata={"entry": Entry(default, allowed, needs, **rest)})
 
 
 ANY = Range(-LARGEST)
@@ -100,7 +100,7 @@ class DecodingOptions:
     max_time: float | None = option(None, Range(0))
     stop_strings: tuple[str, ...] = option((), limit="max_stop_strings")
     eos_token_id: Ids = option((), limit="max_eos_tokens")
-    max_reasoning_tokens: int | None = option(None, Range(0), inherited=False)
+    max_reasoning_tokens: int | None = option(None, Range(0), inherited=False, kw_only=True)
 
     do_sample: bool = option(False)
     temperature: float = option(1.0, Range(0), _SAMPLING, neutral=0)
@@ -111,8 +111,8 @@ class DecodingOptions:
     typical_p: float = option(1.0, Range(0, 1, above_low=True), _SAMPLING)
     epsilon_cutoff: float = option(0.0, Range(0, 1, below_high=True), _SAMPLING)
     eta_cutoff: float = option(0.0, Range(0, 1, below_high=True), _SAMPLING)
-    xtc_probability: float = option(0.0, Range(0, 1), _SAMPLING)
-    xtc_threshold: float = option(0.1, Range(0, 1), _XTC)
+    xtc_probability: float = option(0.0, Range(0, 1), _SAMPLING, kw_only=True)
+    xtc_threshold: float = option(0.1, Range(0, 1), _XTC, kw_only=True)
     # A checkpoint does not get to make every request draw alike.
     seed: int | None = option(None, inherited=False)
     num_return_sequences: int = option(1, Range(1), limit="max_sequences")
@@ -146,11 +146,13 @@ class DecodingOptions:
     remove_invalid_values: bool = option(False)
     presence_penalty: float = option(0.0, ANY)
     frequency_penalty: float = option(0.0, ANY)
-    dry_multiplier: float = option(0.0, Range(0))
-    dry_base: float = option(1.75, Range(1), _DRY)
-    dry_allowed_length: int = option(2, Range(0), _DRY)
-    dry_penalty_last_n: int = option(-1, Range(-1), _DRY, neutral=0)
-    dry_sequence_breakers: tuple[str, ...] = option(("\n", ":", '"', "*"), None, _DRY, limit="max_stop_strings")
+    dry_multiplier: float = option(0.0, Range(0), kw_only=True)
+    dry_base: float = option(1.75, Range(1), _DRY, kw_only=True)
+    dry_allowed_length: int = option(2, Range(0), _DRY, kw_only=True)
+    dry_penalty_last_n: int = option(-1, Range(-1), _DRY, neutral=0, kw_only=True)
+    dry_sequence_breakers: tuple[str, ...] = option(
+        ("\n", ":", '"', "*"), None, _DRY, limit="max_stop_strings", kw_only=True
+    )
 
     # Nor does a checkpoint get to choose code.
     constraint: Constraint | None = option(None, inherited=False)
