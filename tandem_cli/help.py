@@ -7,8 +7,9 @@ from typer.core import TyperCommand
 
 # Headings in the order shown, each with a pattern of its flags' names. A flag goes under the first that matches it.
 _SERVICE = {
-    "Listening": "host|port|http_port|drain_seconds|preprocessors",
-    "Model": "served_name|adapter.*|revision|tokenizer|assistant_model|chat_template|plugin|trust_remote_code",
+    "Listening": "host|port|http_port|drain_seconds|preprocessors|cors_origin",
+    "Model": "served_name|flags_for|adapter.*|revision|tokenizer|assistant_model|plugin|trust_remote_code",
+    "Chat": "chat_template|tool_call_format|reasoning_format",
     "Computing": "device|precision|threads|tensor_parallel|eager|step_tokens",
     "Caches": ".*cache.*|offload_tokens|kv_bits",
     "Reaching engines": "engine.*|resolve_seconds|max_moves",

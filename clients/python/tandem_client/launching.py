@@ -21,8 +21,10 @@ _STOP_SECONDS = 15.0
 _KEPT_CHARACTERS = 16_000
 # These would open the server to others, or shut its client out.
 _FIXED = ("host", "port", "api_key", "api_key_file", "tls_cert", "tls_key", "tls_client_ca")
-# A variable that is meant for a deployment must not open more ports here.
-_NOT_INHERITED = {f"TANDEM_{name.upper()}" for name in (*_FIXED, "http_port", "metrics_port")}
+# A variable that is meant for a deployment must not open more ports here, or load more models.
+_NOT_INHERITED = {f"TANDEM_{name.upper()}" for name in (*_FIXED, "http_port", "metrics_port", "more_models")}
+# The caller may be a rank of a training job, which the server is not.
+_NOT_INHERITED.add("TORCHELASTIC_RUN_ID")
 
 
 class LaunchError(RuntimeError):

@@ -37,6 +37,7 @@ async def test_a_private_server_in_a_notebook(tiny, monkeypatch):
     monkeypatch.setenv("TANDEM_HOST", "127.0.0.2")
     monkeypatch.setenv("TANDEM_API_KEY", "shared")
     monkeypatch.setenv("TANDEM_METRICS_PORT", "0")
+    monkeypatch.setenv("TANDEM_MORE_MODELS", "/no/such/model")
     model, before = tiny("llama"), descendants()
     with redirect_stderr(io.StringIO()) as shown, ThreadPoolExecutor(1) as pool:
         client = pool.submit(launch, model, max_sequences=2, **SMALL).result()
@@ -60,6 +61,18 @@ async def test_a_private_server_in_a_notebook(tiny, monkeypatch):
         with pytest.raises(TandemError, match="num_beams"):
             client.generate("the fox", num_beams=3)
         assert client.failure is None
+    assert not any(map(is_alive, started))
+
+
+@pytest.mark.slow
+def test_several_models(tiny):
+    before = descendants()
+    with launch(tiny("llama"), tiny("t5"), quiet=True, **SMALL) as client:
+        started, names = descendants() - before, client.info().models
+        assert names == [str(tiny("llama")), str(tiny("t5"))]
+        with Client(client.target, api_key=client.api_key, model=names[1]) as second:
+            assert second.info().is_encoder_decoder
+    assert len(started) >= 3
     assert not any(map(is_alive, started))
 
 
