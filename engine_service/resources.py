@@ -131,6 +131,7 @@ def _load_resources(model_name: str, settings: EngineSettings, wait_for_neighbou
         host.draft_cost = min(drafting.stored_bytes / loaded.stored_bytes, 0.5)
         host.draft_reads_media = (draft.model.images, draft.model.audio) == (model.images, model.audio)
     is_lossy = precision is not Precision.EXACT or main.layout.dtype != torch.float32
+    kernels.selector.warm_up(torch.zeros(1, host.vocab_size, device=kernels.device))
     for each in filter(None, (main, draft)):
         each.warm_up()
         each.check_probe(tolerance=0.25 if is_lossy else 0.002)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine_service.device.tally import Penalized
+from engine_service.device.tally import Penalized, Penalties, Tally
 from engine_service.device.transfer import column_of, upload
 
 
@@ -16,6 +16,12 @@ class Selector:
 
     # Whether the device works on while the host does, so that reading a result means waiting for it.
     answers_late = False
+
+    def warm_up(self, scores: Tensor) -> None:
+        """Runs each operator on a row, so that none is compiled for a request."""
+        self.penalize(scores, [(0, Tally([0]), Penalties())])
+        self.cut_tail(scores, [0.5], [1])
+        self.keep_typical(scores, [0.5], [1])
 
     def best(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's highest score and its first place. A NaN counts as highest."""

@@ -8,6 +8,7 @@ not operators of their own, so that each backend can fuse them.
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from engine_service.kernels.quantized import Matrix, dense, stack, stored_alike
 from engine_service.kernels.recurrence import Convolution, Scan
 from engine_service.kernels.terms import RowTerms
 
+T = TypeVar("T")
 # A forward pass: hidden rows in, hidden rows out.
 Layers = Callable[["Kernels", Tensor, PagedRows], Tensor]
 # Runs the layers on the rows last loaded into its RowBuffers. The result lasts until the next call.
@@ -194,6 +196,13 @@ class Kernels(ABC):
 
     def compile(self, layers: Layers, buffers: RowBuffers, width: int) -> Step:
         return self.eager_step(layers, buffers)
+
+    def record(self, work: Callable[[int], T], max_rows: int) -> Callable[[int], T] | None:
+        """Records any work on the device, given its rows, if this backend can.
+
+        A replay may run more rows than it is asked for, as padding, and the next one overwrites its result.
+        """
+        return None
 
     def eager_step(self, layers: Layers, buffers: RowBuffers) -> Step:
         return lambda hidden: layers(self, hidden, buffers.rows(len(hidden)))

@@ -9,7 +9,7 @@ import gc
 import queue
 import time
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,10 +17,11 @@ from torch import Tensor
 from engine_service.cache.sequence import Sequence
 from engine_service.loop.task import Report, Task
 from engine_service.plugins.checks import check_work
-from engine_service.request.forward import Forward, OutOfCapacity
+from engine_service.request.forward import Forward, OutOfCapacity, While
 from engine_service.request.work import Choice, Extend
 from engine_service.resources import Resources
 from engine_service.runtime.embedding import MediaError
+from engine_service.runtime.runner import Launched
 from engine_service.sampling.item import Item
 from engine_service.sampling.selection import Selection
 from engine_service.scheduling.plan import Plan
@@ -29,10 +30,6 @@ from tandem.errors import RequestError
 
 # How long a dynamic cache is left unused before it gives its memory back, and with it the cached prefixes.
 _IDLE_SECONDS = 5.0
-
-
-class _Launched(NamedTuple):
-    logits: Tensor | None
 
 
 class Engine:
@@ -47,6 +44,7 @@ class Engine:
         self._tasks: set[Task] = set()
         # The tasks that have logits, and wait for tokens to be selected from them.
         self._selecting: dict[Task, Item] = {}
+        self._paused: dict[Task, While] = {}
         self._selector = resources.main.kernels.selector
         # The selection that the device is working on.
         self._in_flight: Selection[Task] | None = None
@@ -74,6 +72,9 @@ class Engine:
     def step(self) -> None:
         while not self._inbox.empty():
             self._inbox.get()()
+        for task in [task for task, work in self._paused.items() if not work.holds()]:
+            del self._paused[task]
+            self._start(task)
         ahead, placeheld = self._run_ahead()
         plan, started = self.scheduler.plan(), time.monotonic()
         launched = None if plan is None else self._launch_model(plan, ahead)
@@ -84,7 +85,7 @@ class Engine:
         resumed = self._collect()
         if plan is not None and launched is not None:
             self._advance(plan, started)
-            self._hand_out(plan, launched.logits, resumed)
+            self._hand_out(plan, launched, resumed)
         while self.scheduler.oversized:
             task = self.scheduler.oversized.pop()
             if task in self._tasks and task not in resumed:
@@ -116,9 +117,14 @@ class Engine:
                 placeheld += sequences
         return tokens, placeheld
 
-    def _launch_model(self, plan: Plan[Task], ahead: Tensor | None) -> _Launched | None:
+    def _launch_model(self, plan: Plan[Task], ahead: Tensor | None) -> Launched | None:
+        runner = self._runners[plan.lane]
+        # Placeholders are only in the main lane.
+        ahead = ahead if plan.lane is self.resources.main.lane else None
         try:
-            return _Launched(self._runners[plan.lane].launch(plan.chunks, self._flush, ahead))
+            if all(share.job.extend for share in plan.shares):
+                return runner.decode(plan.chunks, self._flush, ahead)
+            return Launched(runner.launch(plan.chunks, self._flush, ahead))
         except torch.AcceleratorError:
             raise
         except MediaError as failure:
@@ -155,14 +161,16 @@ class Engine:
             if share.job.prefilled_at is None:
                 share.job.note_prefill(started, is_done=share.ends_wait)
 
-    def _hand_out(self, plan: Plan[Task], logits: Tensor | None, resumed: set[Task]) -> None:
+    def _hand_out(self, plan: Plan[Task], launched: Launched, resumed: set[Task]) -> None:
         """Those in `resumed` ran ahead in vain."""
-        row = 0
+        logits, row = launched.logits, 0
         for share in plan.shares:
             task = share.job
             if logits is not None and share.logits and task not in resumed:
                 if task.extend is not None:
-                    self._select(task, Item(task.extend, logits, row, 1, owns_logits=not task.is_custom))
+                    self._select(
+                        task, Item(task.extend, logits, row, 1, owns_logits=not task.is_custom, best=launched.best)
+                    )
                 else:
                     task.logits.append(logits[row : row + share.logits])
                     if share.ends_wait:
@@ -190,7 +198,7 @@ class Engine:
         task.extend = None
         try:
             work = task.steps.throw(answer) if isinstance(answer, BaseException) else task.steps.send(answer)
-            if task.is_custom:
+            if task.is_custom and not isinstance(work, While):
                 check_work(work, task.request)
         except StopIteration:
             self._end(task)
@@ -202,6 +210,11 @@ class Engine:
             task.extend, work = work, Forward(work.branch.sequences)
         if isinstance(work, Forward):
             task.want(work.sequences, work.keep)
+            self._report_progress(task)
+        elif isinstance(work, While):
+            # Out of the scheduler, or it could keep the request that it waits for from having the pool to itself.
+            self.scheduler.remove(task)
+            self._paused[task] = work
             self._report_progress(task)
         else:
             self._select(task, Item.of(work))
@@ -235,6 +248,7 @@ class Engine:
                 task.steps.close()
             self.scheduler.remove(task)
             self._selecting.pop(task, None)
+            self._paused.pop(task, None)
 
     def _report_progress(self, task: Task) -> None:
         if task.request.unsent or task.request.unsent_prompt_logprobs:

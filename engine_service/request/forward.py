@@ -1,6 +1,6 @@
 """The first thing that a strategy yields: a request for logits. `work.py` has the rest."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,6 +26,13 @@ class Forward(Work):
 
     sequences: list[Sequence]
     keep: int = 1
+
+
+@dataclass(slots=True)
+class While(Work):
+    """Waits for another request's work. The waiting request must hold no sequence. The answer is None."""
+
+    holds: Callable[[], bool]
 
 
 class OutOfCapacity(Exception):

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from engine_service.cache.lane import Lane
 from engine_service.cache.prompt import Prompt
+from engine_service.cache.scored import ScoredBlocks
 from engine_service.cache.sequence_set import SequenceSet
 from engine_service.options.options import Options, OutputOptions
 from engine_service.options.resolve import Lengths
-from engine_service.output.scores import read_logprobs
 from engine_service.output.stream import Delta, FinishReason, Logprobs, Output, TextStream
 from engine_service.request.branch import Branch
 from engine_service.request.draws import Draws, TorchDraws
@@ -26,9 +26,6 @@ from tandem.vocabulary import Vocabulary
 # The call signatures of transformers: (input_ids, scores) gives new scores, or whether each row is done.
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
 StoppingCriterion = Callable[[Tensor, Tensor | None], Tensor | bool]
-
-# Scoring a prompt holds the logits of this many tokens at a time.
-_SCORED_AT_ONCE = 128
 
 
 @dataclass
@@ -47,6 +44,7 @@ class Host:
     draft_reads_media: bool = False
     # How many sequences the last main step ran.
     load: int = 1
+    scored: ScoredBlocks = field(default_factory=ScoredBlocks)
 
 
 @dataclass
@@ -141,23 +139,6 @@ class Request:
             return Logits((yield Forward(sequences, keep)))
         both = yield Forward(sequences + [branch.sequences[1] for branch in branches], keep)
         return Logits(*both.chunk(2))
-
-    def score_prompt(self) -> Steps[None]:
-        """Sends the prompt's logprobs, if the request asked for them."""
-        top, tokens = self.output_options.prompt_logprobs, self.prompt.tokens
-        if top is None:
-            return
-        self.prompt.cached_tokens = 0
-        sequence = self.sequences.open(self.host.lane, self.prompt)
-        sequence.truncate(0)
-        for start in range(0, len(tokens) - 1, _SCORED_AT_ONCE):
-            end = min(start + _SCORED_AT_ONCE, len(tokens) - 1)
-            sequence.tokens += tokens[start:end]
-            logits = yield Forward([sequence], keep=end - start)
-            self.unsent_prompt_logprobs += read_logprobs(logits, tokens[start + 1 : end + 1], top)
-        # Eviction leaves the blocks where the first branch will find them.
-        sequence.evict()
-        sequence.release()
 
     def finish_reasons(self, branches: list[Branch], tokens: list[int]) -> list[FinishReason | None]:
         """Why each branch would end, if it took its token. Call it once a step, before appending."""

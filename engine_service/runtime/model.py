@@ -120,3 +120,5 @@ class ModelRuntime:
         if self._followers:
             step = self._followers.lead(step, buffers)
         self.runners[lane] = Runner(stack, self.kernels, lane, buffers, step, self.model.pooler)
+        if isinstance(stack, Decoder) and not (self._eager or self._followers or self.model.pooler):
+            self.runners[lane].record_decoding()

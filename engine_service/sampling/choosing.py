@@ -41,7 +41,7 @@ def no_token(score: float) -> FieldError:
 
 
 def _choose(group: Group, logits: Tensor, selector: Selector) -> list[Reader]:
-    peaks, columns = (group.scores.amax(-1), _draw(group, selector)) if group.samples else selector.best(group.scores)
+    peaks, columns = (group.scores.amax(-1), _draw(group, selector)) if group.samples else _best(group, selector)
     logprobs = GroupLogprobs(group, logits, columns[:, None])
 
     def answer(peak_array: NDArray[Any], token_array: NDArray[Any]) -> None:
@@ -59,6 +59,14 @@ def _choose(group: Group, logits: Tensor, selector: Selector) -> list[Reader]:
 
     chosen = group.token_at(columns[:, None])[:, 0]
     return [*logprobs.readers, Reader(group.items, answer, (peaks, chosen), chosen)]
+
+
+def _best(group: Group, selector: Selector) -> tuple[Tensor, Tensor]:
+    first, requests = group.items[0], (item.work.request for item in group.items)
+    if first.best is None or len(group.items) != len(first.logits):
+        return selector.best(group.scores)
+    is_edited = any(request.edits_scores or request.options.renormalize_logits for request in requests)
+    return selector.best(group.scores) if is_edited else first.best
 
 
 def _draw(group: Group, selector: Selector) -> Tensor:

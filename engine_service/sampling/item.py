@@ -32,6 +32,8 @@ class Item:
     # Whether no strategy has seen its logits, so that the processors may change them in place, and whether they have.
     owns_logits: bool = False
     is_processed: bool = False
+    # The peak and the likeliest token of every row of `logits`, if the model's step has found them.
+    best: tuple[Tensor, Tensor] | None = None
 
     def places(self) -> list[tuple[int, int]]:
         """For each row, the output and the position that its random draws belong to."""

@@ -1,7 +1,7 @@
 """The CUDA backend: cuBLAS and Triton."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -12,10 +12,11 @@ from engine_service.kernels.cuda import attention as paged
 from engine_service.kernels.cuda import experts as grouped
 from engine_service.kernels.cuda import kv_store, packed, products, recurrence, rowwise, tiles
 from engine_service.kernels.cuda.adapt import adapt
-from engine_service.kernels.cuda.graphs import GraphedStep
+from engine_service.kernels.cuda.graphs import GraphedStep, Graphs
 from engine_service.kernels.cuda.launch import Launch
+from engine_service.kernels.cuda.selection import CudaSelector
 from engine_service.kernels.experts import Experts, Neurons, Router, StoredExpert
-from engine_service.kernels.interface import Kernels, Layers, Step
+from engine_service.kernels.interface import Kernels, Layers, Step, T
 from engine_service.kernels.latent import absorb_key_projection, batched_product, project_values
 from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Activation, Linear, Norm
@@ -29,6 +30,7 @@ class CudaKernels(Kernels):
     name = "triton"
     compiles_to = "cuda graphs"
     row_cost = 0.004
+    selector = CudaSelector()
 
     def __init__(
         self,
@@ -132,6 +134,9 @@ class CudaKernels(Kernels):
 
     def compile(self, layers: Layers, buffers: RowBuffers, width: int) -> Step:
         return GraphedStep(self, layers, buffers, width)
+
+    def record(self, work: Callable[[int], T], max_rows: int) -> Callable[[int], T] | None:
+        return Graphs(work, max_rows)
 
     def tile_rows(self, queries_a_head: int, rows: int) -> int:
         return paged.tile_queries(queries_a_head, rows, self._launch) // queries_a_head
