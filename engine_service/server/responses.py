@@ -1,12 +1,14 @@
 """Writes the engine's reports and its description as messages."""
 
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from engine_service.cache.pool import BLOCK_TOKENS
 from engine_service.intake.media import picture_modalities
 from engine_service.loop.engine import Engine
 from engine_service.loop.task import Report, Summary
-from engine_service.output.stream import Logprobs
+from engine_service.output.stream import Delta, Logprobs
 from tandem.chunks import ChunkMerger
 from tandem.options.codec import write_config
 from tandem.tensors import encode_tensor
@@ -18,6 +20,8 @@ _ENTRY_BYTES = 20
 
 def add_reports(response: pb.GenerateResponse, reports: list[Report], pieces: list[bytes]) -> None:
     """Merges them, so that a slow reader gets several steps in one message."""
+    if len(reports) > 1:
+        reports = list(_join_plain(reports))
     _write_report(response, reports[0], pieces)
     if len(reports) > 1:
         merger, later = ChunkMerger(response), pb.GenerateResponse()
@@ -29,9 +33,33 @@ def add_reports(response: pb.GenerateResponse, reports: list[Report], pieces: li
 
 def estimate_bytes(report: Report) -> int:
     """About what the report takes in a message."""
-    lists = [report.prompt_logprobs, *(delta.logprobs for delta in report.deltas)]
-    entries = sum(len(each) * (1 + len(each[0].top)) for each in lists if each)
-    return _ENTRY_BYTES * (entries + sum(len(delta.tokens) for delta in report.deltas))
+    entries = _count_entries(report.prompt_logprobs)
+    for delta in report.deltas:
+        entries += len(delta.tokens) + _count_entries(delta.logprobs)
+    return _ENTRY_BYTES * entries
+
+
+def _count_entries(logprobs: list[Logprobs]) -> int:
+    return len(logprobs) * (1 + len(logprobs[0].top)) if logprobs else 0
+
+
+def _join_plain(reports: list[Report]) -> Iterator[Report]:
+    """Joining lists takes a fraction of the time of merging messages, and this thread holds up the loop's."""
+    for index, run in groupby(reports, _output_if_plain):
+        if index is None:
+            yield from run
+        else:
+            deltas = [report.deltas[0] for report in run]
+            tokens = [token for delta in deltas for token in delta.tokens]
+            yield Report(None, [Delta(index, tokens, b"".join([delta.text for delta in deltas]))], [])
+
+
+def _output_if_plain(report: Report) -> int | None:
+    """The index of the one output to which the report adds tokens and text, if it says nothing else."""
+    if len(report.deltas) != 1 or any(report[2:]):
+        return None
+    delta = report.deltas[0]
+    return delta.index if delta == Delta(delta.index, delta.tokens, delta.text) else None
 
 
 def _write_report(response: pb.GenerateResponse, report: Report, pieces: list[bytes]) -> None:
