@@ -55,7 +55,8 @@ def run(
         from engine_service.runtime.ranks import leading_ranks
 
         with leading_ranks(model, settings):
-            runner.run(_serve(server, load_resources(model, settings), settings, on_ready, on_metrics))
+            resources = load_resources(model, settings, wait_for_neighbours)
+            runner.run(_serve(server, resources, settings, on_ready, on_metrics))
 
 
 async def _take_ports(listen: ListenSettings, settings: EngineSettings) -> Server:

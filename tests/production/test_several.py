@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import urllib.request
 
@@ -65,6 +66,8 @@ def test_serve_gives_each_model_an_engine_and_one_that_dies_takes_only_itself(ti
     }
     flags |= {"preprocessors": 2, "metrics_port": 0, "http_port": 0}
     with services.serve(first, second, **flags, **SMALL) as server:
+        # Neither sizes its cache before both hold their weights.
+        assert re.findall("INFO (Loading|Preparing)", server.log()) == ["Loading"] * 2 + ["Preparing"] * 2
         connections, answers = connect_to_each(server, 2), [expected(first), expected(second)]
         assert answers[0] != answers[1]
         for connection in connections:
