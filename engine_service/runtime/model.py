@@ -10,6 +10,7 @@ from engine_service.cache.sequence_set import SequenceSet
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.paging import RowBuffers
 from engine_service.models.base import Model, Stack
+from engine_service.models.stacks import Decoder
 from engine_service.runtime.capacity import kv_layout, make_storage
 from engine_service.runtime.parallel import Followers
 from engine_service.runtime.runner import Runner
