@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 
 from engine_service import diverse_beam
+from engine_service.adapters.opening import find_fixed, folder_bytes, open_adapters
+from engine_service.adapters.store import AdapterStore
 from engine_service.kernels.interface import Kernels
 from engine_service.models.base import Model
 from engine_service.models.loading import family_of, load_model
@@ -22,6 +24,7 @@ from engine_service.runtime.backend import choose_kernels
 from engine_service.runtime.capacity import bytes_once_loaded, fit_cache, free_bytes, kv_layout, require_memory
 from engine_service.runtime.model import ModelRuntime
 from engine_service.runtime.parallel import Followers
+from engine_service.runtime.rank_adapters import share_adapter
 from engine_service.runtime.step_size import largest_step_bytes
 from engine_service.speech.controls import Speech
 from engine_service.weights.formats import open_weights
@@ -59,6 +62,7 @@ class Resources:
     deterministic: bool
     # Whether a seed gives the draws of generate().
     draws_as_torch: bool
+    adapters: AdapterStore
 
     @property
     def models(self) -> list[ModelRuntime]:
@@ -89,6 +93,7 @@ def _load_resources(model_name: str, settings: EngineSettings, wait_for_neighbou
     # A model that is ruled out is told so, and not that its tokenizer is odd or that memory is short.
     for chosen in filter(None, (checkpoint, draft_checkpoint)):
         family_of(chosen)
+    fixed_adapters = find_fixed(checkpoint, settings)
     source, stored = open_weights(checkpoint), getattr(checkpoint.config, "dtype", None)
     model_type = checkpoint.text_config.model_type
     kernels, precision = choose_kernels(settings, stored, quantized=source.is_quantized, model_type=model_type)
@@ -101,6 +106,8 @@ def _load_resources(model_name: str, settings: EngineSettings, wait_for_neighbou
     loaded = _load(checkpoint, source, kernels, precision, Shard(0, settings.tensor_parallel))
     if followers:
         followers.expect_weights(loaded.digest)
+    share = share_adapter if followers else None
+    adapters, terms = open_adapters(fixed_adapters, checkpoint, source, loaded.model, kernels, settings, share)
     # A draft model is small, and stays whole on the first rank.
     drafting = None
     if draft_checkpoint is not None:
@@ -114,6 +121,10 @@ def _load_resources(model_name: str, settings: EngineSettings, wait_for_neighbou
     step_bytes = 0
     if kernels.device.type == "cuda":
         step_bytes = sum(largest_step_bytes(each.checkpoint, each.model, kernels, settings) for each in all_loaded)
+        if terms is not None:
+            # Steps with adapters have graphs of their own, and a folder's adapters are loaded later.
+            step_bytes = 2 * step_bytes + folder_bytes(settings)
+            require_memory(step_bytes, free_bytes(kernels.device), "steps and adapters need", "lower --adapter-megabytes")
         logger.info("Keeping %.2f GB for the largest step", step_bytes / 1e9)
     tokens = fit_cache(settings, layouts, checkpoint.context_length, kernels.device, step_bytes, wait_for_neighbours())
     size = sum(layout.bytes_for(tokens) for layout in layouts)
@@ -122,7 +133,7 @@ def _load_resources(model_name: str, settings: EngineSettings, wait_for_neighbou
         logger.info("Each sequence's recurrent state takes the room of %d tokens", state_tokens)
 
     model = loaded.model
-    main, draft = ModelRuntime(checkpoint, model, kernels, settings, tokens, followers), None
+    main, draft = ModelRuntime(checkpoint, model, kernels, settings, tokens, followers, terms=terms), None
     host = Host(main.lane, vocabulary, checkpoint.text_config.vocab_size, kernels.device, kernels.row_cost)
     if drafting is not None:
         draft = ModelRuntime(drafting.checkpoint, drafting.model, kernels, settings, tokens, slack=_DRAFT_SLACK)
@@ -155,7 +166,8 @@ def _load_resources(model_name: str, settings: EngineSettings, wait_for_neighbou
         plugins=plugins,
         grammars=GrammarCompiler(vocabulary, tokenizer),
         runtime=_describe(main, precision, settings),
-        weights_digest=loaded.digest,
+        weights_digest=adapters.digest_with(loaded.digest),
+        adapters=adapters,
         # No GPU has confirmed what its deterministic kernels are written to do.
         deterministic=kernels.device.type == "cpu" and not _why_batch_matters(model, kernels, settings),
         draws_as_torch=precision is Precision.EXACT and kernels.device.type == "cpu",
@@ -194,6 +206,8 @@ def _load(
 def _check_draft(main: Checkpoint, vocabulary: Vocabulary, draft: Checkpoint) -> None:
     for each in filter(read_sentence_model, (main, draft)):
         raise StartupError(f"--assistant-model is set, but {each.name} does not generate: it embeds or reranks")
+    if draft.adapter is not None:
+        raise StartupError(f"{draft.name} cannot draft for {main.name}: it is an adapter. Merge it into its base first")
     own = load_vocabulary(draft, draft.load_tokenizer())
     if own.pieces != vocabulary.pieces or draft.text_config.vocab_size != main.text_config.vocab_size:
         raise StartupError(f"{draft.name} cannot draft for {main.name}: its vocabulary is different")

@@ -15,18 +15,22 @@ from tandem.v1.generation_pb2 import GetModelInfoResponse
 @dataclass(frozen=True)
 class ServedModel:
     """One set of weights, with its tokenizer and its engines. It says which names are its own each time it is asked,
-    so names that its engines gain and lose while they run, as adapters' would, need no change in the catalog."""
+    as its engines gain and lose adapters while they run."""
 
     # As the command line gave it.
     source: str
     aliases: Sequence[str]
     pipeline: Pipeline
 
+    def __post_init__(self) -> None:
+        self.pipeline.own_names |= {self.source, *self.aliases}
+
     def listed_names(self) -> Sequence[str]:
-        return self.aliases or [self._engines_name() or self.source]
+        own = self.aliases or [self._engines_name() or self.source]
+        return [*own, *filter(self.pipeline.adapter_of, self.pipeline.adapters())]
 
     def answers_to(self, name: str) -> bool:
-        return name == self.source or name in self.aliases or name == self._engines_name()
+        return name in (self.source, *self.aliases, self._engines_name(), *self.pipeline.adapters())
 
     def is_available(self) -> bool:
         return self._engines_name() is not None
@@ -70,6 +74,7 @@ class Catalog:
         """A copy, whose `model` is what an answer to that name should state. Raises NOT_FOUND or UNAVAILABLE."""
         model, info = self._model(name), GetModelInfoResponse()
         info.CopyFrom(model.pipeline.model_info())
+        info.adapters[:] = model.pipeline.adapters()
         listed = model.listed_names()
         info.model = name if name in listed else listed[0]
         return info

@@ -54,6 +54,8 @@ class Pipeline:
         tokenizer = checkpoint.load_tokenizer()
         self.vocabulary = load_vocabulary(checkpoint, tokenizer)
         self.server = server
+        # What callers may call the model itself, besides what its engines call it.
+        self.own_names = {checkpoint.name}
         self._settings, self._engines, self._metrics = settings, engines, metrics
         self._relay_limits = RelayLimits(settings.max_moves, server.listen.max_unread_megabytes * 2**20)
         self._preprocessor = Preprocessor(checkpoint, tokenizer, self.vocabulary, settings)
@@ -78,6 +80,13 @@ class Pipeline:
     def model_info(self) -> GetModelInfoResponse:
         """Raises UNAVAILABLE while there is no engine."""
         return self._engines.require_engine()
+
+    def adapters(self) -> list[str]:
+        return self._engines.adapters()
+
+    def adapter_of(self, name: str) -> str:
+        """Any name but the model's own is sent as an adapter's, so one that has just gone never gets the bare model."""
+        return "" if name in self.own_names or self._engines.calls_its_model(name) else name
 
     def places_for_batch(self, size: int) -> int:
         """How many requests of a batch run at once. Half of the free places are left to other callers."""
@@ -230,6 +239,7 @@ class Pipeline:
             request_id=request_id,
             random_key=secrets.randbits(64),
             traceparent=caller.traceparent,
+            adapter=self.adapter_of(request.model),
         )
         scope_inputs(message, caller)
         return message

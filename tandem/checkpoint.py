@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +23,9 @@ _DEFAULT_CONTEXT = 2048
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 # The most tokens that one image, or one group of a video's frames, may make. It is what Qwen's checkpoints allow.
 MAX_PICTURE_TOKENS = 16384
+ADAPTER_CONFIG = "adapter_config.json"
+# In order of preference.
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # The types of text encoder that are served, and the prefix of each one's weights in a checkpoint with a head.
 ENCODERS = {"bert": "bert", "roberta": "roberta", "xlm-roberta": "roberta", "camembert": "roberta", "mpnet": "mpnet"}
 
@@ -41,6 +45,8 @@ class Checkpoint:
     revision: str
     # What --tokenizer names.
     tokenizer_source: "Checkpoint | None" = None
+    # Where the model is an adapter: that one's files. The others here are then those of its base.
+    adapter: "Checkpoint | None" = None
 
     def read_json(self, filename: str) -> dict[str, Any]:
         """Returns an empty object if the file is missing."""
@@ -136,12 +142,18 @@ class Checkpoint:
             return self._own_tokenizer()
         tokenizer = self.tokenizer_source.load_tokenizer()
         if tokenizer.vocab_size > self.text_config.vocab_size:
+            flag = "" if self.tokenizer_source is self.adapter else "--tokenizer: "
             raise StartupError(
-                f"--tokenizer: {self.tokenizer_source.name} has {tokenizer.vocab_size} tokens, "
+                f"{flag}{self.tokenizer_source.name} has {tokenizer.vocab_size} tokens, "
                 f"and {self.name} only {self.text_config.vocab_size}"
             )
         tokenizer.chat_template = tokenizer.chat_template or self._own_chat_template()
         return tokenizer
+
+    def has_other_chat_template(self, other: "Checkpoint") -> bool:
+        with suppress(StartupError, OSError, ValueError):
+            return self._own_chat_template() not in (None, (other.tokenizer_source or other)._own_chat_template())
+        return False
 
     def _own_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -242,11 +254,56 @@ def _find_gguf(model: str, revision: str | None) -> GgufCheckpoint | None:
 
 def _find_folder(model: str, revision: str | None, weights: bool) -> Checkpoint:
     folder, commit = _folder_and_commit(model, revision)
-    if (folder / "adapter_config.json").is_file():
-        raise StartupError(
-            f"{model} cannot be served: it holds an adapter (adapter_config.json). "
-            "Merge that into its model with peft's merge_and_unload(), and save the result in a new folder"
-        )
+    if (folder / ADAPTER_CONFIG).is_file():
+        return _on_its_base(_with_adapter_weights(Checkpoint(model, folder, commit), weights), weights)
+    return _as_model(model, folder, commit, weights)
+
+
+def find_adapter(place: str, *, weights: bool) -> Checkpoint:
+    """`place` is a folder or a hub name."""
+    adapter = Checkpoint(place, *_folder_and_commit(place, None))
+    if not (adapter.folder / ADAPTER_CONFIG).is_file():
+        raise StartupError(f"{place} is not an adapter: it has no {ADAPTER_CONFIG}")
+    return _with_adapter_weights(adapter, weights)
+
+
+def _with_adapter_weights(adapter: Checkpoint, weights: bool) -> Checkpoint:
+    for name in ADAPTER_WEIGHTS if weights and adapter.revision else ():
+        if (download_files(adapter.name, adapter.revision, [name]) / name).is_file():
+            break
+    return adapter
+
+
+def _on_its_base(adapter: Checkpoint, weights: bool) -> Checkpoint:
+    """As in transformers, a model in the adapter's own folder comes before the one that it names."""
+    names = list_files(adapter.name, adapter.revision)[0] if adapter.revision else files_in(adapter.folder)
+    if "config.json" in names and any(
+        name.startswith(("model", "pytorch_model")) for name in filter(_is_weights, names)
+    ):
+        base = _as_model(adapter.name, adapter.folder, adapter.revision, weights)
+    else:
+        base = _named_base(adapter, weights)
+    has_tokenizer = (adapter.folder / "tokenizer_config.json").is_file() and base.folder != adapter.folder
+    source = adapter if has_tokenizer else None
+    return replace(base, name=adapter.name, revision=adapter.revision, tokenizer_source=source, adapter=adapter)
+
+
+def _named_base(adapter: Checkpoint, weights: bool) -> Checkpoint:
+    settings = adapter.read_json(ADAPTER_CONFIG)
+    name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    advice = f"Name the base yourself, as in: tandem serve BASE --adapter NAME={adapter.name}"
+    if not name or not isinstance(name, str):
+        raise StartupError(f"{adapter.name} is an adapter with no base_model_name_or_path. {advice}")
+    try:
+        folder, commit = _folder_and_commit(name, None if Path(name).expanduser().is_dir() else revision)
+        if (folder / ADAPTER_CONFIG).is_file():
+            raise StartupError(f"{name} is an adapter too")
+        return _as_model(name, folder, commit, weights)
+    except StartupError as error:
+        raise StartupError(f"{adapter.name} is an adapter whose base cannot be used: {error}. {advice}") from error
+
+
+def _as_model(model: str, folder: Path, commit: str, weights: bool) -> Checkpoint:
     has_config = (folder / "config.json").is_file()
     if weights and commit and has_config:
         download_weights(model, commit)
@@ -260,7 +317,11 @@ def _find_folder(model: str, revision: str | None, weights: bool) -> Checkpoint:
 
 
 def _has_weights(names: list[str]) -> bool:
-    return any(name.endswith(_WEIGHT_SUFFIXES) and "/" not in name for name in names)
+    return any(map(_is_weights, names))
+
+
+def _is_weights(name: str) -> bool:
+    return name.endswith(_WEIGHT_SUFFIXES) and "/" not in name
 
 
 def _refuse_untagged(model: str, names: list[str]) -> None:

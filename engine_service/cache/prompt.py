@@ -53,6 +53,14 @@ class Span:
         return digest(_ints(self.offset, first, last, self.is_media, self.is_bidirectional), rows)
 
 
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """A loaded adapter. It keeps its slot for as long as this object lives."""
+
+    slot: int
+    digest: bytes
+
+
 @dataclass(eq=False)
 class Prompt:
     # Zeros where a span of embeddings stands.
@@ -75,6 +83,8 @@ class Prompt:
     spatial_positions: tuple[list[int], list[int]] | None = None
     # How many of its first tokens a pooler leaves out.
     unpooled_tokens: int = 0
+    # All rows of its sequences run with this one. Its digest must be part of `scope`.
+    adapter: Adapter | None = None
 
     @property
     def position_shift(self) -> int:

@@ -7,7 +7,7 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
-from engine_service.cache.prompt import Prompt, Span, digest, private_scope
+from engine_service.cache.prompt import Adapter, Prompt, Span, digest, private_scope
 from engine_service.intake.axes import place_on_axes
 from engine_service.intake.media import audio_span, image_spans, wrong_array
 from engine_service.models.base import Cells
@@ -24,7 +24,7 @@ class PromptReader:
         self._resources, self._model, self._lane = resources, resources.main.model, resources.main.lane
         self._vocab_size = resources.host.vocab_size
 
-    def read(self, message: pb.ProcessorInputs, field: str, options: Options) -> Prompt:
+    def read(self, message: pb.ProcessorInputs, field: str, options: Options, adapter: Adapter | None = None) -> Prompt:
         ours = self._resources.host.vocabulary.fingerprint
         if message.fingerprint not in ("", ours):
             problem = f"got {message.fingerprint[:64]!r}, from another tokenizer or media processor than {ours!r}"
@@ -42,9 +42,12 @@ class PromptReader:
             prompt = self._decoder_only(inputs, f"{field}.{kind}")
         shared = options.use_cache and not self._resources.settings.no_prefix_cache
         scope = _salted_scope(inputs) if shared else private_scope()
+        if adapter is not None:
+            # Every key of a cached block begins with the scope, so none is shared with other weights.
+            scope = digest(scope, adapter.digest)
         parts = [part for part in (prompt, prompt.source) if part is not None]
         for part in parts:
-            part.scope, part.is_shared = scope, shared
+            part.scope, part.is_shared, part.adapter = scope, shared, adapter
         if sum(self._lane.least_blocks(len(part.tokens)) for part in parts) > self._lane.pool.capacity:
             length, capacity = sum(len(part.tokens) for part in parts), self._resources.main.cache_tokens
             state_tokens = self._resources.main.layout.state_tokens

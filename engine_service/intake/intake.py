@@ -4,7 +4,7 @@ import dataclasses
 import secrets
 from typing import Any
 
-from engine_service.cache.prompt import Prompt
+from engine_service.cache.prompt import Adapter, Prompt
 from engine_service.intake.inputs import PromptReader
 from engine_service.intake.layout import read_layout
 from engine_service.intake.pooling import accept_pooling
@@ -48,14 +48,16 @@ class Intake:
         compiles = config.HasField("constraint") or message.layout.HasField("thought") or message.layout.triggers
         return not runs_code and not compiles and message.ByteSize() < _LIGHT_REQUEST_BYTES
 
-    def accept(self, message: EngineRequest, submission: Any) -> Task:
+    def accept(self, message: EngineRequest, submission: Any, adapter: Adapter | None = None) -> Task:
+        """The request's `adapter` is given if it had to be loaded."""
         resources, settings = self._resources, self._resources.settings
+        adapter = adapter or resources.adapters.at_hand(message.adapter)
         if resources.main.model.pooler is not None or message.HasField("pooling"):
             return accept_pooling(message, resources, self._prompts, submission)
         requested = read_config(message.config)
         check_values(requested, resources.host.vocab_size, settings)
         options = resources.languages.resolve(resolve_options(requested, resources.defaults), requested)
-        prompt = self._read(message.inputs, "inputs", options)
+        prompt = self._read(message.inputs, "inputs", options, adapter)
         negative = self._negative(message, prompt, options)
         self._check_fit(options, requested, prompt)
         if resources.speech is not None:
@@ -79,12 +81,12 @@ class Intake:
             strategy = Transcriber(resources.speech, request, strategy)
         return Task(request, strategy, submission)
 
-    def _read(self, inputs: ProcessorInputs, field: str, options: Options) -> Prompt:
+    def _read(self, inputs: ProcessorInputs, field: str, options: Options, adapter: Adapter | None) -> Prompt:
         if inputs.HasField("encoder_decoder"):
             languages, pair = self._resources.languages, inputs.encoder_decoder
             languages.mark_source(pair.encoder_prompt_token_ids, options)
             languages.mark_prefix(pair.decoder_prompt_token_ids, options, has_positions=bool(pair.decoder_position_ids))
-        return self._prompts.read(inputs, field, options)
+        return self._prompts.read(inputs, field, options, adapter)
 
     def _output_options(self, message: EngineRequest, prompt: Prompt) -> OutputOptions:
         for name in ("output_hidden_states", "output_attentions"):
@@ -114,7 +116,7 @@ class Intake:
                 raise FieldError("negative_inputs", "a negative prompt needs config.guidance_scale")
             return None
         if given:
-            negative = self._read(message.negative_inputs, "negative_inputs", options)
+            negative = self._read(message.negative_inputs, "negative_inputs", options, prompt.adapter)
             if prompt.source is not None and len(negative.tokens) == 1:
                 # Only the encoder's input differs, unless the negative prompt has a decoder prefix of its own.
                 return dataclasses.replace(negative, tokens=prompt.tokens, positions=prompt.positions)
@@ -122,7 +124,7 @@ class Intake:
         if prompt.source is not None or not prompt.has_ids:
             problem = "guidance needs a negative prompt with embeddings or an encoder's prompt"
             raise FieldError("negative_inputs", problem)
-        return Prompt(prompt.tokens[-1:], scope=prompt.scope, is_shared=prompt.is_shared)
+        return Prompt(prompt.tokens[-1:], scope=prompt.scope, is_shared=prompt.is_shared, adapter=prompt.adapter)
 
     def _check_fit(self, options: Options, requested: dict[str, Any], prompt: Prompt) -> None:
         """Refuses options that this server, model or prompt cannot honour."""

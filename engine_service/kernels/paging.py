@@ -104,6 +104,11 @@ class RowBuffers:
             self._uploaded.synchronize()
         return self._staging
 
+    @property
+    def has_adapters(self) -> bool:
+        """Whether any row that was last uploaded has one."""
+        return bool(self._staging["adapters"].any())
+
     def snapshot(self) -> np.ndarray:
         """What was last uploaded, for another rank to `restore`."""
         return self._host.numpy()[: self._used]

@@ -70,20 +70,16 @@ class TermTable:
         self._bare = bare
         # Keeps alive the tensors that the entries point to.
         self._terms: dict[int, Mapping[Site, Term]] = {}
-        self._bare_line = self._line({}).to(device)
-        self.entries = self._bare_line.repeat(slots, 1, 1)
+        self.entries = self._line({}).to(device).repeat(slots, 1, 1)
 
     def term(self, slot: int, site: Site) -> Term:
         return self._terms.get(slot, {}).get(site) or self._bare.get(site) or Term()
 
     def fill(self, slot: int, terms: Mapping[Site, Term]) -> None:
-        """Any thread may call this and `clear`, for a slot that no row has."""
-        self._terms[slot] = terms = {site: term.to(self.entries.device) for site, term in terms.items()}
+        """Any thread may call this, for a slot that no row has. A GPU does it between the steps that it is given."""
+        terms = {site: term.to(self.entries.device) for site, term in terms.items()}
         self.entries[slot] = self._line(terms)
-
-    def clear(self, slot: int) -> None:
-        self.entries[slot] = self._bare_line
-        self._terms.pop(slot, None)
+        self._terms[slot] = terms
 
     def _line(self, terms: Mapping[Site, Term]) -> Tensor:
         entries = []

@@ -37,23 +37,26 @@ class Embedder:
             prompt = chunk.sequence.prompt
             if prompt.spans and chunk.start < len(prompt.tokens):
                 before_wait()
-                self._fill_spans(hidden[row:], chunk)
+                self._fill_spans(hidden, row, chunk)
             if prompt.token_types:
                 typed.append((row, _token_types(prompt.token_types, chunk)))
             row += chunk.end - chunk.start
         hidden = self._stack.add_positions(hidden, positions)
         for row, types in typed:
-            hidden[row : row + len(types)] += self._stack.embed_types(upload(types, tokens, tokens.dtype))
+            # In their own rows, since each row is embedded with its own adapter.
+            hidden[row : row + len(types)] += self._stack.embed_types(upload([0] * row + types, tokens, tokens.dtype))[
+                row:
+            ]
         return hidden
 
-    def _fill_spans(self, hidden: Tensor, chunk: Chunk) -> None:
-        prompt = chunk.sequence.prompt
+    def _fill_spans(self, hidden: Tensor, row: int, chunk: Chunk) -> None:
+        prompt, hidden = chunk.sequence.prompt, hidden[row:]
         for span in prompt.spans:
             start, end = max(span.offset, chunk.start), min(span.end, chunk.end)
             if start < end:
                 part = slice(start - span.offset, end - span.offset)
                 try:
-                    rows = self._embedded(prompt, span)[part] if span.is_media else torch.tensor(span.data[part])
+                    rows = self._embedded(prompt, span, row)[part] if span.is_media else torch.tensor(span.data[part])
                     target = hidden[start - chunk.start : end - chunk.start]
                     target[:, : rows.shape[1]] = rows.to(hidden)
                 except torch.AcceleratorError:
@@ -61,7 +64,8 @@ class Embedder:
                 except Exception as error:
                     raise MediaError(chunk.sequence, error) from error
 
-    def _embedded(self, prompt: Prompt, span: Span) -> Tensor:
+    def _embedded(self, prompt: Prompt, span: Span, row: int) -> Tensor:
+        """`row` is any of the step's that is this prompt's."""
         if self._lane.indivisible:
             # An encoder's whole result is in the prefix cache, so there is nothing to keep here.
             return self._stack.embed_media(span.data)
@@ -72,14 +76,16 @@ class Embedder:
             if prompt.is_shared and rows.nbytes <= _MEDIA_CACHE_BYTES:
                 self._media[key] = rows
         if len(rows) < span.length:
-            rows = self._with_line_breaks(rows, prompt.tokens[span.offset : span.end])
+            rows = self._with_line_breaks(rows, prompt.tokens[span.offset : span.end], row)
         span.embedded[self._lane] = rows
         return rows
 
-    def _with_line_breaks(self, rows: Tensor, tokens: list[int]) -> Tensor:
+    def _with_line_breaks(self, rows: Tensor, tokens: list[int], row: int) -> Tensor:
         """Tokens that stand among a picture's placeholders keep their own embeddings."""
         ids = torch.tensor(tokens, dtype=torch.int32, device=rows.device)
-        whole = self._stack.embed(ids)
+        whole = torch.empty(len(ids), self._stack.width, dtype=rows.dtype, device=rows.device)
+        for token in set(tokens) - {tokens[0]}:
+            whole[ids == token] = self._stack.embed(ids.new_full((row + 1,), token))[row].to(whole)
         whole[ids == tokens[0]] = rows.to(whole)
         return whole
 

@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from engine_service.adapters.opening import slot_count
+from engine_service.kernels.adapted import with_adapters
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.paging import RowBuffers
 from engine_service.models.base import Model
@@ -18,6 +20,7 @@ from engine_service.models.loading import load_model
 from engine_service.runtime import rank_messages as messages
 from engine_service.runtime.backend import choose_kernels
 from engine_service.runtime.capacity import kv_layout, make_storage
+from engine_service.runtime.rank_adapters import FollowedAdapters
 from engine_service.runtime.rank_messages import Orders, Readiness, Sizes
 from engine_service.runtime.ranks import LocalRank, Word, join, listen, say
 from engine_service.weights.formats import open_weights
@@ -64,6 +67,7 @@ def _work_or_exit(name: str, settings: EngineSettings, placement: Placement) -> 
 @torch.inference_mode()
 def _work(name: str, settings: EngineSettings, placement: Placement) -> None:
     readiness, sizes = Readiness(version=version("tandem-llm"), settings=settings), None
+    adapters = FollowedAdapters()
     try:
         checkpoint = find_checkpoint(name, weights=True, revision=settings.revision, tokenizer=settings.tokenizer)
         source, stored = open_weights(checkpoint), getattr(checkpoint.config, "dtype", None)
@@ -76,16 +80,22 @@ def _work(name: str, settings: EngineSettings, placement: Placement) -> None:
         )
         model = load_model(Weights(checkpoint, source, kernels, Shard(placement.rank, settings.tensor_parallel)))
         readiness.weights_digest = source.digest()
+        if slots := slot_count(checkpoint, settings):
+            adapters.prepare(model, kernels, slots)
+        adapters.start()
         layout, sizes = kv_layout(model, kernels, settings), _receive_sizes()
         storage = make_storage(settings, layout, sizes.cache_tokens, kernels.device, is_split=True)
     except Exception as error:
         readiness.problem = first_line(error)[:1000]
+        adapters.start()
         sizes = sizes or _receive_sizes()
     messages.exchange_readiness(readiness)
     if readiness.problem is not None:
         return  # The first rank reports it, and ends them all.
     buffers = RowBuffers(layout, storage.blocks, sizes.max_rows, sizes.max_table_entries)
-    step = _compile_step(model, kernels, buffers, settings)
+    bare = adapted = _compile_step(model, kernels, buffers, settings)
+    if adapters.table is not None:
+        adapted = _compile_step(model, with_adapters(kernels, adapters.table, buffers), buffers, settings)
     storage.take_pages_in_background()
     while True:
         orders = Orders(*messages.receive(len(Orders._fields)))
@@ -93,7 +103,9 @@ def _work(name: str, settings: EngineSettings, placement: Placement) -> None:
             getattr(storage, method)(*arguments)
         if len(orders.buffers):
             buffers.restore(orders.buffers)
-            step(*messages.receive_arguments(orders.arguments, kernels.device))
+            step = adapted if buffers.has_adapters else bare
+            with adapters.in_use:
+                step(*messages.receive_arguments(orders.arguments, kernels.device))
 
 
 def _receive_sizes() -> Sizes:

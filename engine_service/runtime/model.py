@@ -1,16 +1,21 @@
 """A loaded model with its cache and its runners, ready for steps."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
 from engine_service.cache.lane import Lane
 from engine_service.cache.pool import BLOCK_TOKENS, BlockPool, blocks_for
-from engine_service.cache.prompt import Prompt
+from engine_service.cache.prompt import Adapter, Prompt
 from engine_service.cache.sequence_set import SequenceSet
+from engine_service.kernels.adapted import with_adapters
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.paging import RowBuffers
+from engine_service.kernels.terms import TermTable
 from engine_service.models.base import Model, Stack
 from engine_service.models.stacks import Decoder
+from engine_service.runtime.adapting import EitherRunner
 from engine_service.runtime.capacity import kv_layout, make_storage
 from engine_service.runtime.parallel import Followers
 from engine_service.runtime.runner import Runner
@@ -32,12 +37,14 @@ class ModelRuntime:
         cache_tokens: int,
         followers: Followers | None = None,
         slack: int = 0,
+        terms: TermTable | None = None,
     ) -> None:
         self.checkpoint, self.model, self.kernels, self.cache_tokens = checkpoint, model, kernels, cache_tokens
         self.layout, self._eager, self._followers = kv_layout(model, kernels, settings), settings.eager, followers
         self.storage = make_storage(settings, self.layout, cache_tokens, kernels.device, is_split=followers is not None)
         self.pool = BlockPool(len(self.storage.blocks), followers.mirrored(self.storage) if followers else self.storage)
-        self.runners: dict[Lane, Runner] = {}
+        self.runners: dict[Lane, Runner | EitherRunner] = {}
+        self._terms = terms
 
         size = step_size(checkpoint, model, settings, kernels.device)
         step_rows, source_context = size.budget, size.source_context
@@ -70,9 +77,11 @@ class ModelRuntime:
             most = min(lane.context_length, self.cache_tokens - self.layout.state_tokens - BLOCK_TOKENS)
             most = most if lane.indivisible else min(most, lane.step_rows)
             sizes = [2**power for power in range(10 if self.kernels.device.type == "cuda" else 1)]
-            for size in (size for size in sizes if size <= most):
-                source = Prompt([0]) if lane.encoder else None
-                self.run_alone(lane, Prompt([0] * size, source=source), [size])
+            # The bare model's own slot is enough to take the way of an adapter.
+            adapters = [None, Adapter(0, b"")] if self._terms else [None]
+            for size, adapter in itertools.product((size for size in sizes if size <= most), adapters):
+                source = Prompt([0], adapter=adapter) if lane.encoder else None
+                self.run_alone(lane, Prompt([0] * size, source=source, adapter=adapter), [size])
 
     def check_probe(self, tolerance: float) -> None:
         """State outside attention, or a mask that the kernel does not know, shows when a prompt runs in pieces."""
@@ -114,12 +123,19 @@ class ModelRuntime:
         buffers = RowBuffers(self.layout, self.storage.blocks, max_rows, max_table_entries)
         if self._followers:
             self._followers.connect(self.cache_tokens, buffers)
+        bare = self.runners[lane] = self._runner(lane, stack, self.kernels, buffers)
+        if self._terms is not None:
+            adapted = with_adapters(self.kernels, self._terms, buffers)
+            self.runners[lane] = EitherRunner(bare, self._runner(lane, stack.with_kernels(adapted), adapted, buffers))
+
+    def _runner(self, lane: Lane, stack: Stack, kernels: Kernels, buffers: RowBuffers) -> Runner:
         if self._eager:
-            step, self.compiled_to = self.kernels.eager_step(stack.forward, buffers), "eager"
+            step, self.compiled_to = kernels.eager_step(stack.forward, buffers), "eager"
         else:
-            step, self.compiled_to = stack.compile(self.kernels, buffers)
+            step, self.compiled_to = stack.compile(kernels, buffers)
         if self._followers:
             step = self._followers.lead(step, buffers)
-        self.runners[lane] = Runner(stack, self.kernels, lane, buffers, step, self.model.pooler)
+        runner = Runner(stack, kernels, lane, buffers, step, self.model.pooler)
         if isinstance(stack, Decoder) and not (self._eager or self._followers or self.model.pooler):
-            self.runners[lane].record_decoding()
+            runner.record_decoding()
+        return runner

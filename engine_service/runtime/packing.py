@@ -50,6 +50,7 @@ def pack(chunks: list[Chunk], buffers: RowBuffers, tile_rows: Callable[[int], in
         if chunk.sequence.prompt.spans:
             _pack_key_ends(chunk, first_row, staging)
         first_row += chunk.end - chunk.start
+    _pack_adapters(chunks, chunk_of, wanted, staging)
     if tile := tile_rows(rows):
         _pack_tiles(counts[chunk_of] - left, left, tile, staging)
     entries = _pack_tables([chunk.sequence for chunk in chunks], chunk_of, staging)
@@ -58,6 +59,17 @@ def pack(chunks: list[Chunk], buffers: RowBuffers, tile_rows: Callable[[int], in
     staging["tables"][: len(entries)] = entries
     buffers.upload(len(entries))
     return Packed(rows, len(wanted))
+
+
+def _pack_adapters(
+    chunks: list[Chunk], chunk_of: NDArray[np.int64], wanted: NDArray[np.intp], staging: Staging
+) -> None:
+    # Rows of padding too, as an earlier step's slot may be changing hands.
+    staging["adapters"][:] = staging["wanted_adapters"][:] = 0
+    adapters = [chunk.sequence.prompt.adapter for chunk in chunks]
+    if any(adapters):
+        slots = np.array([adapter.slot if adapter else 0 for adapter in adapters])[chunk_of]
+        staging["adapters"][: len(slots)], staging["wanted_adapters"][: len(wanted)] = slots, slots[wanted]
 
 
 def _pack_positions(chunk: Chunk, first_row: int, staging: Staging) -> None:

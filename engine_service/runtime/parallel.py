@@ -24,7 +24,7 @@ from tandem.settings.torchrun import local_ranks
 T = TypeVar("T")
 
 # These name a machine's own cores and files. The weights that they lead to are compared instead.
-_MAY_DIFFER = {"threads", "revision", "tokenizer", "assistant_model", "plugin"}
+_MAY_DIFFER = {"threads", "revision", "tokenizer", "assistant_model", "plugin", "adapter", "adapter_dir"}
 
 
 class Followers:
@@ -72,6 +72,9 @@ class Followers:
             theirs, ours = getattr(other.settings, name), getattr(own.settings, name)
             if theirs != ours:
                 return f"its --{name.replace('_', '-')} is {theirs}, and that of rank 0 is {ours}"
+        has_folders = [each.settings.adapter_dir is not None for each in (own, other)]
+        if len(own.settings.adapter or ()) != len(other.settings.adapter or ()) or len(set(has_folders)) > 1:
+            return "it needs as many --adapter as rank 0, and --adapter-dir only if that has it"
         if own.weights_digest and other.weights_digest != own.weights_digest:
             return f"its weights are not those that rank 0 found in {self._name}"
         return None

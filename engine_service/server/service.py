@@ -90,7 +90,10 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
         if self.server.admission.is_draining:
             trailers.append((DRAINING_TRAILER, "true"))
         context.set_trailing_metadata(trailers)
-        return describe(self.engine)
+        adapters = await self.engine.resources.adapters.names()
+        info = describe(self.engine)
+        info.adapters.extend(adapters)
+        return info
 
     def _dispatch(self, reports: list[Report]) -> None:
         self.deliveries += 1

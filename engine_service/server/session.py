@@ -81,7 +81,7 @@ class Session:
             shared.server.admission.enter(size)
             submission.admitted_bytes = size
             scope_inputs(message, caller)
-            if Intake.is_light(message):
+            if Intake.is_light(message) and shared.engine.resources.adapters.is_at_hand(message.adapter):
                 self._start(submission, shared.intake.accept(message, submission))
             else:
                 submission.preparing = asyncio.create_task(self._prepare_off_loop(submission, message))
@@ -163,7 +163,8 @@ class Session:
     async def _prepare_off_loop(self, submission: Submission, message: pb.EngineRequest) -> None:
         shared, loop = self._shared, asyncio.get_running_loop()
         try:
-            task = await loop.run_in_executor(shared.intake_threads, shared.intake.accept, message, submission)
+            adapter = await shared.engine.resources.adapters.get(message.adapter)
+            task = await loop.run_in_executor(shared.intake_threads, shared.intake.accept, message, submission, adapter)
             self._start(submission, task)
         except Exception as error:
             self.report(_failure(submission, error))

@@ -102,12 +102,21 @@ class Engines:
             raise RequestError(grpc.StatusCode.UNAVAILABLE, self.problem or "")
         return self._ready[0].info
 
+    def adapters(self) -> list[str]:
+        """Those that any engine in use has, as of its last poll."""
+        return list(dict.fromkeys(name for link in self._ready for name in link.info.adapters))
+
+    def calls_its_model(self, name: str) -> bool:
+        return any(link.info.model == name for link in self.links.values())
+
     def choose(self, request: EngineRequest, without: Collection[EngineLink]) -> EngineLink | None:
         links = [link for link in self._ready if link not in without]
+        if request.adapter and len(links) > 1:
+            links = [link for link in links if request.adapter in link.info.adapters] or links
         if len(links) < 2:
             return links[0] if links else None
         is_cached = request.config.use_cache or not request.config.HasField("use_cache")
-        return self._router.choose(links, prefix_keys(request.inputs) if is_cached else [])
+        return self._router.choose(links, prefix_keys(request.inputs, request.adapter) if is_cached else [])
 
     async def _keep_resolving(self, shared: LinkSettings) -> None:
         while True:

@@ -26,13 +26,13 @@ class Candidate(Protocol):
 C = TypeVar("C", bound=Candidate)
 
 
-def prefix_keys(inputs: ProcessorInputs) -> list[bytes]:
-    """Names the prompt's first 16, 32, 64... tokens, within its salt."""
+def prefix_keys(inputs: ProcessorInputs, adapter: str = "") -> list[bytes]:
+    """Names the prompt's first 16, 32, 64... tokens, within its salt and its adapter."""
     if inputs.HasField("encoder_decoder"):
         tokens, salt = inputs.encoder_decoder.encoder_prompt_token_ids, inputs.encoder_decoder.cache_salt
     else:
         tokens, salt = inputs.decoder_only.prompt_token_ids, inputs.decoder_only.cache_salt
-    digest, keys = hashlib.blake2b(salt.encode(), digest_size=8), []
+    digest, keys = hashlib.blake2b((f"{adapter}\0{salt}" if adapter else salt).encode(), digest_size=8), []
     start, end = 0, _SHORTEST_PREFIX
     # The bound keeps an unchecked list of millions of ids from holding up the event loop.
     while end <= min(len(tokens), 2**16):

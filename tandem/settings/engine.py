@@ -62,6 +62,16 @@ class EngineSettings(RequestLimits, CheckpointSettings):
     assistant_model: Annotated[
         str | None, Option(help="A draft model with the same vocabulary, for assisted generation.")
     ] = None
+    adapter: Annotated[
+        list[str] | None,
+        Option(help="A LoRA adapter that requests pick by `model`. May be repeated.", metavar="NAME=FOLDER_OR_REPO"),
+    ] = None
+    adapter_dir: Annotated[
+        str | None, Option(help="Each subfolder is an adapter, loaded when it is asked for.", metavar="FOLDER")
+    ] = None
+    adapter_megabytes: Annotated[
+        int | None, Option(help="The memory for the adapters of --adapter-dir. Default: 1024.", min=1)
+    ] = None
     plugin: Annotated[
         list[str] | None, Option(help="A module, file, folder or hub repository of plugins. May be repeated.")
     ] = None

@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class EngineRequest(_message.Message):
-    __slots__ = ("inputs", "config", "negative_inputs", "output", "request_id", "random_key", "traceparent", "layout", "pooling")
+    __slots__ = ("inputs", "config", "negative_inputs", "output", "request_id", "random_key", "traceparent", "adapter", "layout", "pooling")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     NEGATIVE_INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,7 @@ class EngineRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     RANDOM_KEY_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
     inputs: _inputs_pb2.ProcessorInputs
@@ -27,9 +28,10 @@ class EngineRequest(_message.Message):
     request_id: str
     random_key: int
     traceparent: str
+    adapter: str
     layout: AnswerLayout
     pooling: PoolingRequest
-    def __init__(self, inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., negative_inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., output: _Optional[_Union[_outputs_pb2.OutputOptions, _Mapping]] = ..., request_id: _Optional[str] = ..., random_key: _Optional[int] = ..., traceparent: _Optional[str] = ..., layout: _Optional[_Union[AnswerLayout, _Mapping]] = ..., pooling: _Optional[_Union[PoolingRequest, _Mapping]] = ...) -> None: ...
+    def __init__(self, inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., negative_inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., output: _Optional[_Union[_outputs_pb2.OutputOptions, _Mapping]] = ..., request_id: _Optional[str] = ..., random_key: _Optional[int] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ..., layout: _Optional[_Union[AnswerLayout, _Mapping]] = ..., pooling: _Optional[_Union[PoolingRequest, _Mapping]] = ...) -> None: ...
 
 class PoolingRequest(_message.Message):
     __slots__ = ("inputs", "unpooled_tokens")

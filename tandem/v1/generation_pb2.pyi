@@ -139,7 +139,7 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class GetModelInfoResponse(_message.Message):
-    __slots__ = ("model", "is_encoder_decoder", "context_length", "vocab_size", "hidden_size", "modalities", "defaults", "runtime", "plugins", "revision", "fingerprint", "deterministic", "bos_token_id", "load", "weights_digest", "models", "task", "embedding_size")
+    __slots__ = ("model", "is_encoder_decoder", "context_length", "vocab_size", "hidden_size", "modalities", "defaults", "runtime", "plugins", "revision", "fingerprint", "deterministic", "bos_token_id", "load", "weights_digest", "models", "adapters", "task", "embedding_size")
     class RuntimeEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -163,6 +163,7 @@ class GetModelInfoResponse(_message.Message):
     LOAD_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     EMBEDDING_SIZE_FIELD_NUMBER: _ClassVar[int]
     model: str
@@ -181,9 +182,10 @@ class GetModelInfoResponse(_message.Message):
     load: EngineLoad
     weights_digest: str
     models: _containers.RepeatedScalarFieldContainer[str]
+    adapters: _containers.RepeatedScalarFieldContainer[str]
     task: _embeddings_pb2.ModelTask
     embedding_size: int
-    def __init__(self, model: _Optional[str] = ..., is_encoder_decoder: bool = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., modalities: _Optional[_Iterable[_Union[_inputs_pb2.Modality, str]]] = ..., defaults: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., runtime: _Optional[_Mapping[str, str]] = ..., plugins: _Optional[_Iterable[str]] = ..., revision: _Optional[str] = ..., fingerprint: _Optional[str] = ..., deterministic: bool = ..., bos_token_id: _Optional[int] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ..., weights_digest: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., task: _Optional[_Union[_embeddings_pb2.ModelTask, str]] = ..., embedding_size: _Optional[int] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., is_encoder_decoder: bool = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., modalities: _Optional[_Iterable[_Union[_inputs_pb2.Modality, str]]] = ..., defaults: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., runtime: _Optional[_Mapping[str, str]] = ..., plugins: _Optional[_Iterable[str]] = ..., revision: _Optional[str] = ..., fingerprint: _Optional[str] = ..., deterministic: bool = ..., bos_token_id: _Optional[int] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ..., weights_digest: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ..., task: _Optional[_Union[_embeddings_pb2.ModelTask, str]] = ..., embedding_size: _Optional[int] = ...) -> None: ...
 
 class EngineLoad(_message.Message):
     __slots__ = ("running_requests", "waiting_requests", "cache_blocks", "held_blocks", "block_tokens", "cache_bytes", "steps", "preemptions", "restored_blocks")

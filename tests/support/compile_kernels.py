@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from engine_service.kernels.operands import Activation, Norm
 from engine_service.kernels.recurrence import Rule
+from tests.support.adapter_cases import TERM_CASES, run_terms
 from tests.support.expert_cases import ROUTINGS, STORAGES, run_experts, run_route
 from tests.support.kernel_cases import ATTENTION_CASES, run_attention, run_linear, run_normalize
 from tests.support.quantized_cases import FORMS, random_quantized
@@ -77,6 +78,8 @@ def small_kernels(kernels):
     for rows in (1, 2):
         run_linear(kernels, slice(rows), activation=Activation.GELU, norm="layer", bias=True)
     run_route(kernels, 1, "grouped")
+    for case in TERM_CASES:
+        run_terms(kernels, case, [1, 0])
 
 
 def sample(make, half):

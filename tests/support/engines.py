@@ -77,14 +77,19 @@ class Direct:
     def info(self):
         return self.stub.GetModelInfo(generation_pb2.GetModelInfoRequest())
 
-    def request(self, prompt, negative_prompt_ids=None, random_key=None, **options):
+    def request(self, prompt, negative_prompt_ids=None, random_key=None, adapter=None, **options):
         config, output = build_config(options)
         inputs, negative = (
             token_inputs(part, has_encoder=self.has_encoder) if isinstance(part, list) else part
             for part in (prompt, negative_prompt_ids)
         )
         return engine_pb2.EngineRequest(
-            inputs=inputs, negative_inputs=negative, config=config, output=output, random_key=random_key
+            inputs=inputs,
+            negative_inputs=negative,
+            config=config,
+            output=output,
+            random_key=random_key,
+            adapter=adapter,
         )
 
     def chunks(self, requests):

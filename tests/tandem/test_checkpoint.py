@@ -74,20 +74,42 @@ def test_code_that_comes_with_a_checkpoint_never_runs(tmp_path):
         _ = find_checkpoint(str(tmp_path), weights=False).config
 
 
-def test_an_adapter_is_refused_with_or_without_a_model_beside_it(tmp_path):
-    folder_with(tmp_path, "adapter_config.json", "model.safetensors")
-    with pytest.raises(StartupError, match="holds an adapter"):
-        find_checkpoint(str(tmp_path), weights=True)
-    (tmp_path / "config.json").unlink()
-    with pytest.raises(StartupError, match="holds an adapter"):
-        find_checkpoint(str(tmp_path), weights=False)
+def adapter_in(folder, *files, **settings):
+    folder.mkdir(exist_ok=True)
+    for name in files:
+        (folder / name).write_text("{}")
+    (folder / "adapter_config.json").write_text(json.dumps(settings), "utf-8-sig")
+    return folder
 
 
-def test_an_adapter_on_the_hub_is_refused_before_any_weights_are_fetched(tmp_path):
-    main = folder_with(tmp_path / "main", "adapter_config.json", "model.safetensors")
+def test_an_adapter_is_found_on_the_model_beside_it_or_else_on_the_one_that_it_names(tmp_path):
+    base = folder_with(tmp_path / "base", "model.safetensors")
+    adapter = adapter_in(tmp_path / "adapter", "adapter_model.safetensors", base_model_name_or_path=str(base))
+    found = find_checkpoint(str(adapter), weights=True)
+    assert (found.name, found.folder, found.adapter.folder) == (str(adapter), base, adapter)
+    assert found.tokenizer_source is None
+
+    adapter_in(adapter, "config.json", "tokenizer_config.json", base_model_name_or_path=str(base))
+    found = find_checkpoint(str(adapter), weights=True)
+    assert (found.folder, found.tokenizer_source.folder) == (base, adapter)
+    (adapter / "model.safetensors").touch()
+    assert find_checkpoint(str(adapter), weights=True).folder == adapter
+
+
+def test_an_adapter_with_no_usable_base_says_how_to_name_one(tmp_path):
+    for base, reason in ((None, "no base_model_name_or_path"), (str(tmp_path), "is an adapter too")):
+        with pytest.raises(StartupError, match=f"{reason}.*--adapter NAME="):
+            find_checkpoint(str(adapter_in(tmp_path, base_model_name_or_path=base)), weights=False)
+
+
+@pytest.mark.parametrize("files", [["adapter_model.bin"], ["adapter_model.safetensors", "adapter_model.bin"]])
+def test_of_an_adapter_on_the_hub_one_file_of_weights_is_fetched(tmp_path, files):
+    base = folder_with(tmp_path / "base", "model.safetensors")
+    main = adapter_in(tmp_path / "main", *files, "optimizer.bin", base_model_name_or_path=str(base))
     with fake_hub(tmp_path / "cache", main=main) as variables:
-        assert "holds an adapter" in download(variables).stderr
-    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+        assert download(variables).returncode == 0
+    fetched = [path.name for path in (tmp_path / "cache").rglob("snapshots/*/*") if path.suffix != ".json"]
+    assert fetched == files[:1]
 
 
 def test_a_folder_has_no_revision(tmp_path):

@@ -41,6 +41,8 @@ export interface EngineRequest {
     | undefined;
   /** The W3C trace context of this request, as a Connect stream has only one set of headers. Unset: the call's. */
   traceparent: string;
+  /** One of the engine's `adapters`; any other name is NOT_FOUND. Unset: the model itself. */
+  adapter: string;
   layout:
     | AnswerLayout
     | undefined;
@@ -121,6 +123,7 @@ function createBaseEngineRequest(): EngineRequest {
     requestId: "",
     randomKey: undefined,
     traceparent: "",
+    adapter: "",
     layout: undefined,
     pooling: undefined,
   };
@@ -148,6 +151,9 @@ export const EngineRequest: MessageFns<EngineRequest> = {
     }
     if (message.traceparent !== "") {
       writer.uint32(58).string(message.traceparent);
+    }
+    if (message.adapter !== "") {
+      writer.uint32(162).string(message.adapter);
     }
     if (message.layout !== undefined) {
       AnswerLayout.encode(message.layout, writer.uint32(66).fork()).join();
@@ -227,6 +233,14 @@ export const EngineRequest: MessageFns<EngineRequest> = {
             message.traceparent = reader.string();
             continue;
           }
+          case 20: {
+            if (tag !== 162) {
+              break;
+            }
+
+            message.adapter = reader.string();
+            continue;
+          }
           case 8: {
             if (tag !== 66) {
               break;
@@ -275,6 +289,7 @@ export const EngineRequest: MessageFns<EngineRequest> = {
     message.requestId = object.requestId ?? "";
     message.randomKey = object.randomKey ?? undefined;
     message.traceparent = object.traceparent ?? "";
+    message.adapter = object.adapter ?? "";
     message.layout = (object.layout !== undefined && object.layout !== null)
       ? AnswerLayout.fromPartial(object.layout)
       : undefined;

@@ -158,6 +158,8 @@ export interface GetModelInfoResponse {
   weightsDigest: string;
   /** Every name that this server can answer for now. An engine leaves it empty. */
   models: string[];
+  /** The names of the model's LoRA adapters, loaded or not. A request picks one with `model`. */
+  adapters: string[];
   task: ModelTask;
   /** How many values an embedding has. */
   embeddingSize: number;
@@ -1188,6 +1190,7 @@ function createBaseGetModelInfoResponse(): GetModelInfoResponse {
     load: undefined,
     weightsDigest: "",
     models: [],
+    adapters: [],
     task: 0,
     embeddingSize: 0,
   };
@@ -1246,6 +1249,9 @@ export const GetModelInfoResponse: MessageFns<GetModelInfoResponse> = {
     }
     for (const v of message.models) {
       writer.uint32(130).string(v!);
+    }
+    for (const v of message.adapters) {
+      writer.uint32(162).string(v!);
     }
     if (message.task !== 0) {
       writer.uint32(240).int32(message.task);
@@ -1410,6 +1416,14 @@ export const GetModelInfoResponse: MessageFns<GetModelInfoResponse> = {
             message.models.push(reader.string());
             continue;
           }
+          case 20: {
+            if (tag !== 162) {
+              break;
+            }
+
+            message.adapters.push(reader.string());
+            continue;
+          }
           case 30: {
             if (tag !== 240) {
               break;
@@ -1471,6 +1485,7 @@ export const GetModelInfoResponse: MessageFns<GetModelInfoResponse> = {
       : undefined;
     message.weightsDigest = object.weightsDigest ?? "";
     message.models = object.models?.map((e) => e) || [];
+    message.adapters = object.adapters?.map((e) => e) || [];
     message.task = object.task ?? 0;
     message.embeddingSize = object.embeddingSize ?? 0;
     return message;
