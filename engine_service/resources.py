@@ -124,7 +124,9 @@ def _load_resources(model_name: str, settings: EngineSettings, wait_for_neighbou
         if terms is not None:
             # Steps with adapters have graphs of their own, and a folder's adapters are loaded later.
             step_bytes = 2 * step_bytes + folder_bytes(settings)
-            require_memory(step_bytes, free_bytes(kernels.device), "steps and adapters need", "lower --adapter-megabytes")
+            require_memory(
+                step_bytes, free_bytes(kernels.device), "steps and adapters need", "lower --adapter-megabytes"
+            )
         logger.info("Keeping %.2f GB for the largest step", step_bytes / 1e9)
     tokens = fit_cache(settings, layouts, checkpoint.context_length, kernels.device, step_bytes, wait_for_neighbours())
     size = sum(layout.bytes_for(tokens) for layout in layouts)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine_service.kernels.cuda.overlap import EARLY_START, await_inputs
 from engine_service.kernels.operands import SiteKind
 from engine_service.kernels.terms import ENTRY_FIELDS, MOST_RANK, PANEL, RowTerms
 
@@ -55,7 +56,8 @@ def multiply_down(
     exists = (outputs < output_count)[None, :]
     if GATHERS:
         ids = tl.load(x + row, is_own, 0)
-        sums = tl.load(in_panels(down, ids, outputs, INPUTS), exists & (split == 0), 0.0).to(tl.float32)
+        sums = tl.load(in_panels(down, ids, outputs, INPUTS), exists, 0.0).to(tl.float32)
+        sums = tl.where(split == 0, sums, 0.0)
     else:
         sums = tl.zeros((_TILE_ROWS, outputs.shape[0]), tl.float32)
         for first in range(0, INPUTS, SPLITS * _BLOCK_K):
@@ -80,6 +82,7 @@ def shrink_kernel(
     INPUTS: tl.constexpr,
     GATHERS: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, own_slots, runs = find_runs(slots, rows)
     site, split = tl.program_id(1) // _SPLITS, tl.program_id(1) % _SPLITS
     for run in range(tl.program_id(2), tl.max(runs) + 1, tl.num_programs(2)):
@@ -126,6 +129,7 @@ def expand_kernel(
     WIDTH: tl.constexpr,
     HAS_MATRICES: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, own_slots, runs = find_runs(slots, rows)
     site, first = tl.program_id(1) % SITES, tl.program_id(1) // SITES * _BLOCK_N
     outputs = first + tl.arange(0, _BLOCK_N)
@@ -150,8 +154,10 @@ def expand_kernel(
                 elif down != 0:
                     whole = down.to(tl.pointer_type(TYPE))
                     values = multiply_down(x, row, is_own, whole, outputs, count, 0, 1, INPUTS, GATHERS)
-            values *= tl.load(gain.to(tl.pointer_type(tl.float32)) + outputs, exists & (gain != 0), 1.0)[None, :]
-            values += tl.load(shift.to(tl.pointer_type(tl.float32)) + outputs, exists & (shift != 0), 0.0)[None, :]
+            if gain != 0:
+                values *= tl.load(gain.to(tl.pointer_type(tl.float32)) + outputs, exists)[None, :]
+            if shift != 0:
+                values += tl.load(shift.to(tl.pointer_type(tl.float32)) + outputs, exists)[None, :]
             tl.store(results, values, inside)
 
 
@@ -165,7 +171,7 @@ def adapt(y: Tensor, x: Tensor, terms: RowTerms, dtype: torch.dtype) -> Tensor:
     low = None
     if has_matrices:
         low = y.new_empty(rows, len(sites), _SPLITS.value, MOST_RANK, dtype=torch.float32)
-        shrink_kernel[(tiles, len(sites) * _SPLITS.value, lanes)](x, low, *shared, gathers)
+        shrink_kernel[(tiles, len(sites) * _SPLITS.value, lanes)](x, low, *shared, gathers, **EARLY_START)
     blocks = triton.cdiv(max(site.width for site in sites), _BLOCK_N.value)
-    expand_kernel[(tiles, len(sites) * blocks, lanes)](x, low, y, *shared, gathers, width, has_matrices)
+    expand_kernel[(tiles, len(sites) * blocks, lanes)](x, low, y, *shared, gathers, width, has_matrices, **EARLY_START)
     return y
