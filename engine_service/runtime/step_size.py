@@ -21,6 +21,8 @@ _STEP_ROWS = {"cpu": 256, "cuda": 2048}
 _LAYER_COPIES = 2
 # A step's logits, the scores and logprobs that selection makes of them, and the logits of the next step.
 _LOGIT_COPIES = 4
+# The graphs of whole decoding steps keep their logits for good: about so many rows between them.
+_RECORDED_LOGIT_ROWS = 200
 
 
 class StepSize(NamedTuple):
@@ -74,7 +76,8 @@ def largest_step_bytes(checkpoint: Checkpoint, model: Model, kernels: Kernels, s
         if model.pooler:
             return total
         last_hidden = decoder.forward(alone, zeros(1, decoder.width), padding(1))
-        return total + _LOGIT_COPIES * peak_bytes(lambda: decoder.logits(alone, last_hidden.repeat(rows, 1)))
+        logits = peak_bytes(lambda: decoder.logits(alone, last_hidden.repeat(rows, 1)))
+        return total + _LOGIT_COPIES * logits + logits * _RECORDED_LOGIT_ROWS // rows
     except torch.OutOfMemoryError as error:
         raise StartupError(f"Too little memory for a step of {rows} tokens; lower --step-tokens") from error
 

@@ -80,6 +80,7 @@ def small_kernels(kernels):
     run_route(kernels, 1, "grouped")
     for case in TERM_CASES:
         run_terms(kernels, case, [1, 0])
+    kernels.selector.warm_up(torch.zeros(1, 151936))
 
 
 def sample(make, half):

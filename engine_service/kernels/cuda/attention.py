@@ -80,6 +80,8 @@ class Variant:
     reach: int
     # Whether a program may have several splits.
     takes_turns: bool
+    # Whether the step is one row, whose heads the kernel prepares and stores itself.
+    prepares: bool
     pieces: int
     block_m: int
     block_n: int
@@ -222,7 +224,6 @@ def attention_kernel(
     H: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
-    """With `new`, the step is one row, whose heads it prepares and stores itself."""
     await_inputs()
     kv_head, piece = tl.program_id(0) // V.pieces, tl.program_id(0) % V.pieces
     m, d = piece * V.block_m + tl.arange(0, V.block_m), tl.arange(0, V.block_d)[None, :]
@@ -251,7 +252,7 @@ def attention_kernel(
         wrapped = tl.maximum(first_split + turns - splits, 0)
         if (tl.program_id(2) < turns) & (piece * V.block_m < count * H.group):
             number = (first_row + m // H.group).to(tl.int64) * H.group * H.kv_heads + head
-            if new is None:
+            if not V.prepares:
                 query_starts = queries + number[:, None] * H.dim
                 q_first = tl.load(query_starts + d, is_query[:, None] & (d < V.dim), 0.0)
                 q_rest = q_first
@@ -268,7 +269,7 @@ def attention_kernel(
             for later in range(tl.where(is_shared, 1, turns) if V.takes_turns else 1):
                 turn = tl.program_id(2) + later
                 split = tl.where(turn < wrapped, turn, first_split + turn - wrapped)
-                if new is not None and H.stores:  # noqa: SIM102
+                if V.prepares and H.stores:  # noqa: SIM102
                     if split == first_index // span % splits:
                         store_row(new, pool, scales, seen.table, 0, first_index, kv_head, H, V.block_d)
                         # Other threads are about to read it.
@@ -309,7 +310,7 @@ def attend(qkv: Tensor, attention: Attention, rows: PagedRows, launch: Launch) -
         return queries
     group = heads // cache.kv_heads
     tile = tile_queries(group, count, launch)
-    variant, warps, stages = _variant(attention, tile, qkv.element_size(), launch)
+    variant, warps, stages = _variant(attention, tile, qkv.element_size(), launch, prepares=prepares)
     # A tile has at least one row, but in a large step few are that short. Programs go on to any that are left.
     tiles = min(count, count // (tile // group) + SMALL_STEP_ROWS)
     splits, span, programs_a_tile = _splits(count * cache.kv_heads * variant.pieces, launch)
@@ -341,7 +342,9 @@ def _splits(programs: int, launch: Launch) -> tuple[int, int, int]:
     return splits, span, splits
 
 
-def _variant(attention: Attention, tile: int, itemsize: int, launch: Launch) -> tuple[Variant, int, int]:
+def _variant(
+    attention: Attention, tile: int, itemsize: int, launch: Launch, *, prepares: bool
+) -> tuple[Variant, int, int]:
     """The largest blocks that fit in registers and in shared memory, with their warps and stages."""
     cache = attention.cache
     block_d, block_r = _block_for(cache.value_dim), _block_for(cache.head_dim - cache.value_dim)
@@ -361,7 +364,7 @@ def _variant(attention: Attention, tile: int, itemsize: int, launch: Launch) -> 
     reach = 0 if attention.distance_bias is None else attention.distance_bias.shape[1] // 2
     variant = Variant(
         *(cache.value_dim, attention.causal, cache.window, float(attention.soft_cap), reach, launch.deterministic),
-        *(tile // block_m, block_m, block_n, block_d, block_r),
+        *(prepares, tile // block_m, block_m, block_n, block_d, block_r),
     )
     warps = 8 if block_m * sums_a_query >= 4 * _SUMS_A_WARP + launch.deterministic or block_d > 256 else 4
     return variant, warps, launch.stages(block_n * key_bytes, 3, other_bytes())

@@ -325,12 +325,13 @@ def visit_kernel(
     CHOSEN: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    ADDS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
     """The visits of a single row share no expert, so they need no sorting and no tiles.
 
-    With `firing` it fires the neurons too, and with `added` it adds up the visits.
+    With `firing` it fires the neurons too, and if it `ADDS` it sums the visits into `added`.
     """
     await_inputs()
     SIDES: tl.constexpr = 2 if GATED else 1
@@ -355,7 +356,7 @@ def visit_kernel(
         result = _fire_gate(result, firing, ACTIVATION)
     columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     tl.store(out + visit * OUT_WIDTH + columns, result, columns < OUTPUTS)
-    if added is not None:  # noqa: SIM102
+    if ADDS:  # noqa: SIM102
         if arrives_last(added.arrivals + tl.program_id(0), CHOSEN):
             _add_up_visits(out, added.out, route, added.residual, 0, columns, OUTPUTS, CHOSEN)
 
@@ -459,7 +460,7 @@ def _mix_one_row(x: Tensor, route: Tensor, experts: Experts, added: Sum) -> Tens
         visit_kernel[(triton.cdiv(outputs, block_n), chosen)](
             *(x, out, own.weight, own.orders, bias, route, neurons and _firing(neurons), added),
             *(own.coding, x.shape[1], own.columns, outputs, out.stride(0), chosen // len(x), chosen),
-            *(neurons.activation.value if neurons else 0, gated, block_n, block_k),
+            *(neurons.activation.value if neurons else 0, gated, added is not None, block_n, block_k),
             num_warps=warps,
             **EARLY_START,
         )

@@ -10,22 +10,14 @@ from engine_service.kernels.operands import Activation, Norm
 from engine_service.kernels.reference.kernels import ReferenceKernels
 from tests.support.kernel_cases import relative_error
 from tests.support.quantized_cases import FORMS, random_quantized
+from tests.support.triton_kernels import DEVICE, needs_gpu, triton_kernels
 
 pytest.importorskip("triton")
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 # No multiple of a block, so that the last has padding.
 INPUTS = 300
 # For each weight, in a file.
 STORED_BITS = {"Q8_0": 8.5, "Q4_0": 4.5, "Q4_1": 5, "Q5_0": 5.5, "Q5_1": 6, "IQ4_NL": 4.5, "IQ4_XS": 4.25, "float8": 8}
 STORED_BITS |= {"Q2_K": 2.625, "Q3_K": 3.4375, "Q4_K": 4.5, "Q5_K": 5.5, "Q6_K": 6.5625, "MXFP4": 4.25}
-
-
-def triton_kernels(dtype=torch.float32, **keywords):
-    # Not before conftest.py has chosen the interpreter.
-    from engine_service.kernels.cuda.kernels import CudaKernels
-
-    return CudaKernels(dtype, device=DEVICE, **keywords)
 
 
 def values(kernels, *shape):
