@@ -34,7 +34,7 @@ def as_arguments(flags: dict[str, Any], command: Any) -> list[str]:
         for spelling in (*option.opts, *option.secondary_opts)
         if spelling.startswith("--")
     }
-    arguments = []
+    arguments: list[str] = []
     for name, value in flags.items():
         if name not in options:
             hint = "".join(f"; did you mean {near}?" for near in get_close_matches(name, options, 1))

@@ -71,7 +71,8 @@ class Ledger:
         """Takes out the failures that are to be tried again, or whose line is gone."""
 
         def is_dropped(number: int) -> bool:
-            return self._database.execute("SELECT stands FROM results WHERE number = ?", [number]).fetchone() == (0,)
+            select = "SELECT 1 FROM results WHERE number = ? AND NOT stands"
+            return self._database.execute(select, [number]).fetchone() is not None
 
         has_stale = self._database.execute("SELECT 1 FROM results WHERE NOT stands").fetchone()
         self._results.prepare(is_dropped if has_stale else None)

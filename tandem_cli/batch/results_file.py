@@ -25,7 +25,7 @@ class Stored(NamedTuple):
 
 def describe_result(result: Json) -> Stored:
     """Raises LookupError, TypeError or AttributeError for JSON that is no result."""
-    place = {name: result[name] for name in ("line", "item") if name in result}
+    place: Json = {name: result[name] for name in ("line", "item") if name in result}
     if "custom_id" not in result:
         return Stored(place or {"id": result["id"]}, result["digest"][:], "error" in result, result.get("model"))
     if not result["id"].startswith(ID_PREFIX):

@@ -8,17 +8,21 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from grpc import StatusCode
 
 from preprocess_service.fronts.http.bodies import Body, Json, parse_body
 from preprocess_service.fronts.http.dialects.chat.answer import ChatAnswer
 from preprocess_service.fronts.http.dialects.chat.body import ChatBody
 from preprocess_service.fronts.http.dialects.completions import CompletionAnswer, CompletionBody
+from preprocess_service.fronts.http.dialects.embeddings import NAMES as POOLING_NAMES
+from preprocess_service.fronts.http.dialects.embeddings import EmbeddingBody, RerankBody
 from preprocess_service.fronts.http.dialects.messages.answer import MessageAnswer
 from preprocess_service.fronts.http.dialects.messages.body import MessagesBody
 from preprocess_service.fronts.http.dialects.responses.answer import ResponseAnswer
 from preprocess_service.fronts.http.dialects.responses.body import ResponseBody
 from preprocess_service.fronts.http.errors import Failure, in_terms_of
+from preprocess_service.fronts.http.options import GenerationBody
 from preprocess_service.fronts.http.running import Answer, Piece, PromptFacts
 from tandem.errors import FieldError, RequestError
 from tandem.settings.preprocess import PreprocessSettings
@@ -33,12 +37,6 @@ Send = Callable[[str, Any], Awaitable[Any]]
 _LIMITS: Any = SimpleNamespace(
     settings=PreprocessSettings, max_body_bytes=MAX_MESSAGE_BYTES, max_answer_bytes=MAX_MESSAGE_BYTES
 )
-_GENERATING: dict[str, tuple[type[Body], Callable[..., Answer]]] = {
-    "/v1/chat/completions": (ChatBody, ChatAnswer),
-    "/v1/completions": (CompletionBody, partial(CompletionAnswer, front=_LIMITS)),
-    "/v1/responses": (ResponseBody, ResponseAnswer),
-    "/v1/messages": (MessagesBody, MessageAnswer),
-}
 
 
 @dataclass(frozen=True)
@@ -57,17 +55,40 @@ class OfflineFront:
         # By fingerprint, since the adapters of a model share one.
         self._vocabularies: dict[str, Vocabulary] = {}
         self._asking = asyncio.Lock()
+        self._routes: dict[str, tuple[type[Body], Callable[[Any, _Model], Awaitable[Json]]]] = {
+            "/v1/chat/completions": (ChatBody, partial(self._generate, ChatAnswer)),
+            "/v1/completions": (CompletionBody, partial(self._generate, partial(CompletionAnswer, front=_LIMITS))),
+            "/v1/responses": (ResponseBody, partial(self._generate, ResponseAnswer)),
+            "/v1/messages": (MessagesBody, partial(self._generate, MessageAnswer)),
+            "/v1/embeddings": (EmbeddingBody, self._embed),
+            "/v1/rerank": (RerankBody, self._rerank),
+        }
 
     async def answer(self, url: str, given: Json) -> Json:
         """What a POST to the HTTP front would give. Raises RequestError, for `describe_failure`."""
-        if url not in _GENERATING:
-            problem = f"got {url!r:.80}; must be one of {', '.join(_GENERATING)}"
+        if url not in self._routes:
+            problem = f"got {url!r:.80}; must be one of {', '.join(self._routes)}"
             raise FieldError("url", problem, StatusCode.NOT_FOUND)
-        kind, translate = _GENERATING[url]
+        kind, handle = self._routes[url]
         body: Any = parse_body(kind, json.dumps(given).encode())
+        return await handle(body, await self._find(body.model))
+
+    async def _embed(self, body: EmbeddingBody, model: _Model) -> Json:
+        request = body.translate(PreprocessSettings.max_batch_size)
+        with in_terms_of(POOLING_NAMES):
+            response = await self._send("Embed", request)
+        vectors = np.array([each.values for each in response.embeddings], np.float32)
+        return body.answer(vectors, response, model.info.model)
+
+    async def _rerank(self, body: RerankBody, model: _Model) -> Json:
+        request = body.translate()
+        with in_terms_of(POOLING_NAMES):
+            return body.answer(await self._send("Rerank", request), model.info.model)
+
+    async def _generate(self, translate: Callable[..., Answer], body: GenerationBody, model: _Model) -> Json:
         if body.stream:
             raise FieldError("stream", "must be false: a batch holds whole answers")
-        answer = translate(body, await self._find(body.model))
+        answer = translate(body, model)
         needs_ids = isinstance(body, CompletionBody) and (body.echo or body.logprobs is not None)
         tasks = [asyncio.create_task(self._piece(answer, at, needs_ids)) for at in range(len(answer.requests))]
         try:

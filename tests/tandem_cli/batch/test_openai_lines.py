@@ -5,9 +5,10 @@ import re
 import subprocess
 import sys
 
+import pytest
 from openai import DefaultHttpxClient
 
-from tests.support import services
+from tests.support import sentence_models, services
 
 CHAT = [{"role": "user", "content": "the fox"}]
 SHORT = {"max_tokens": 3, "temperature": 0}
@@ -39,22 +40,47 @@ def without_names(value):
     return list(map(without_names, value)) if isinstance(value, list) else value
 
 
-def test_they_get_what_the_http_front_gives(job, tiny, tmp_path):
-    requests = ANSWERED | REFUSED
+def compare_with_http(job, server, answered, refused):
+    requests = answered | refused
     job.write(*(line(name, *request) for name, request in requests.items()))
-    (template := tmp_path / "chat.jinja").write_text("{% for each in messages %}{{ each.content }}{% endfor %}")
-    flags = {"eager": True, "threads": 1, "cache_tokens": 512, "no_prefix_cache": True, "chat_template": template}
-    with services.serve(tiny("llama"), http_port=0, **flags) as server, DefaultHttpxClient(trust_env=False) as http:
-        job.connection = ["--target", server]
-        job.run(status=3)
-        base, results = re.search(r"(http://\S+)/v1", server.log())[1], job.results()
+    job.connection = ["--target", server]
+    job.run(status=3)
+    base, results = re.search(r"(http://\S+)/v1", server.log())[1], job.results()
+    with DefaultHttpxClient(trust_env=False) as http:
         for name, (url, body) in requests.items():
             reply, result = http.post(base + url, json=body), results[name]
-            assert (reply.status_code == 200) == (name in ANSWERED), reply.text
+            assert (reply.status_code == 200) == (name in answered), reply.text
             assert list(result) == ["id", "custom_id", "response", "error"]
             assert (result["response"]["status_code"], result["error"]) == (reply.status_code, None), name
             assert without_names(result["response"]["body"]) == without_names(reply.json()), name
-    assert f"Nothing is missing: of {len(requests)} lines, {len(ANSWERED)} answered" in job.run(status=3)
+    assert f"Nothing is missing: of {len(requests)} lines, {len(answered)} answered" in job.run(status=3)
+
+
+def test_they_get_what_the_http_front_gives(job, tiny, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text("{% for each in messages %}{{ each.content }}{% endfor %}")
+    flags = {"eager": True, "threads": 1, "cache_tokens": 512, "no_prefix_cache": True, "chat_template": template}
+    with services.serve(tiny("llama"), http_port=0, **flags) as server:
+        compare_with_http(job, server, ANSWERED, REFUSED)
+
+
+@pytest.mark.slow
+def test_embeddings_and_reranking(job, tmp_path_factory):
+    embedder = sentence_models.save_encoder(tmp_path_factory.mktemp("embedder"), "bert")
+    sentence_models.as_embedder(embedder)
+    reranker = sentence_models.save_reranker(tmp_path_factory.mktemp("reranker"), "bert")
+    ranking = {"model": str(reranker), "query": "the", "documents": ["a fox", "the dog"]}
+    answered = {
+        "floats": ("/v1/embeddings", {"input": ["the fox", "a"], "dimensions": 7}),
+        "base64": ("/v1/embeddings", {"input": "the fox", "encoding_format": "base64"}),
+        "ranks": ("/v1/rerank", ranking | {"return_documents": True}),
+    }
+    refused = {
+        "no input": ("/v1/embeddings", {"input": []}),
+        "too long": ("/v1/rerank", ranking | {"max_length": 10**6}),
+        "another task": ("/v1/completions", {"prompt": "the"}),
+    }
+    with services.serve(embedder, reranker, http_port=0, eager=True, threads=1) as server:
+        compare_with_http(job, server, answered, refused)
 
 
 def test_faulty_lines_fail_in_their_format(job):
