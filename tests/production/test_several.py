@@ -10,6 +10,8 @@ import grpc
 import psutil
 import pytest
 
+from engine_service.resources import load_resources
+from engine_service.runtime import capacity
 from tandem.settings.models import plan_models
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.v1.generation_pb2 import GenerateBatchRequest, GetModelInfoRequest
@@ -17,6 +19,7 @@ from tests.preprocess_service.helpers import fails
 from tests.production import cluster
 from tests.production.calls import PROMPT, Code, request, stub
 from tests.support import services
+from tests.support.engines import engine_settings
 from tests.support.fronts import announced
 from tests.support.oracle import Oracle
 from tests.tandem_cli.running import assert_one_line_failure, tandem
@@ -164,3 +167,10 @@ def test_preprocessors_end_together(llama, victim, status):
         assert front.process.wait(30) == status
         services.wait_until(lambda: not second.is_running() or second.status() == psutil.STATUS_ZOMBIE)
         assert ("Error: Preprocessor 1 was killed" in front.log()) == (victim == "second")
+
+
+def test_engines_that_share_a_device_divide_its_free_memory(llama, monkeypatch):
+    monkeypatch.setattr(capacity, "free_bytes", lambda _: 2**25)
+    settings = engine_settings(cache_tokens=None, eager=True, threads=1)
+    alone, one_of_two = (load_resources(str(llama), settings, lambda n=n: n).main.cache_tokens for n in (1, 2))
+    assert alone == pytest.approx(2 * one_of_two, abs=32)

@@ -82,6 +82,15 @@ def test_two_machines_give_the_tokens_of_one_and_fail_together(tiny, machine, vi
 
 
 @pytest.mark.slow
+def test_an_idle_engine_notices_a_machine_that_has_fallen_silent(tiny, machine):
+    machines = [machine(number, "engine", tiny("llama")) for number in range(2)]
+    machines[0].address()
+    machines[1].rank().suspend()
+    assert machines[0].launcher.wait(120) == 1
+    assert "Rank 1 has died or fallen silent" in machines[0].log()
+
+
+@pytest.mark.slow
 def test_serve_spans_machines_and_a_signal_to_any_rank_drains_them_all(tiny, machine):
     machines = [machine(number, "serve", tiny("llama")) for number in range(2)]
     stream = Client(machines[0].address()).stream("the fox", max_new_tokens=100, eos_token_id=[])
