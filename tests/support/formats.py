@@ -62,9 +62,9 @@ def calls_in(name):
     return CALLS[:1] if name in ("llama3", "harmony") else CALLS
 
 
-def tokenizer_with(special=(), plain=()):
+def tokenizer_with(special=(), plain=(), base=tiny.byte_level_tokenizer):
     """Gives a tokenizer and its vocabulary."""
-    tokenizer = tiny.byte_level_tokenizer()
+    tokenizer = base()
     tokenizer.add_tokens(list(special), special_tokens=True)
     tokenizer.add_tokens(list(plain))
     checkpoint = SimpleNamespace(text_config=SimpleNamespace(vocab_size=0), read_json=lambda _: {}, media_kinds=())

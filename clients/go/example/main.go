@@ -1,4 +1,4 @@
-// Streams, runs a beam search, sets a deadline, cancels, and handles an error.
+// Streams, runs a beam search, keeps a thought apart, sets a deadline, cancels, and handles an error.
 package main
 
 import (
@@ -38,6 +38,7 @@ func main() {
 	client := pb.NewGenerationServiceClient(connection)
 	stream(ctx, client)
 	beamSearch(ctx, client)
+	think(ctx, client)
 	setDeadline(ctx, client)
 	cancelEarly(ctx, client)
 	handleError(ctx, client)
@@ -81,6 +82,22 @@ func beamSearch(ctx context.Context, client pb.GenerationServiceClient) {
 	for _, output := range response.Outputs {
 		fmt.Printf("beam %d: %s\n", output.Index, list(output.TokenIds))
 	}
+}
+
+// The prompt opens a thought, a budget closes it, and the constraint holds only what follows.
+func think(ctx context.Context, client pb.GenerationServiceClient) {
+	prompt := &pb.Prompt{Kind: &pb.Prompt_Text{Text: "Is 91 prime? <think>"}}
+	response, err := client.Generate(ctx, &pb.GenerateRequest{
+		Input: &pb.GenerateRequest_Prompt{Prompt: prompt},
+		Config: &pb.GenerationConfig{
+			MaxReasoningTokens: proto.Int32(8),
+			Constraint:         &pb.Constraint{Kind: &pb.Constraint_Regex{Regex: "yes|no"}},
+		},
+		Output: &pb.OutputOptions{SeparateReasoning: true},
+	})
+	check(err)
+	fmt.Println("reasoning:", response.Outputs[0].Reasoning)
+	fmt.Printf("answer: %s, after %d tokens\n", response.Outputs[0].Text, response.Usage.ReasoningTokens)
 }
 
 func setDeadline(ctx context.Context, client pb.GenerationServiceClient) {

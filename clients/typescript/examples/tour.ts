@@ -1,4 +1,4 @@
-// Streams, runs a beam search, sets a deadline, cancels, and handles an error.
+// Streams, runs a beam search, keeps a thought apart, sets a deadline, cancels, and handles an error.
 import { Status, TandemClient, TandemError } from "tandem-client";
 
 const client = new TandemClient(process.argv[2], { apiKey: process.env.TANDEM_API_KEY });
@@ -19,6 +19,15 @@ const beams = await client.generate({ prompt, config: { maxNewTokens: 12, numBea
 for (const output of beams.outputs) {
   console.log(`beam ${output.index}: [${output.tokenIds.join(", ")}]`);
 }
+
+// The prompt opens a thought, a budget closes it, and the constraint holds only what follows.
+const { outputs, usage } = await client.generate({
+  prompt: { text: "Is 91 prime? <think>" },
+  config: { maxReasoningTokens: 8, constraint: { regex: "yes|no" } },
+  output: { separateReasoning: true },
+});
+console.log(`reasoning: ${outputs[0]?.reasoning}`);
+console.log(`answer: ${outputs[0]?.text}, after ${usage?.reasoningTokens} tokens`);
 
 try {
   await client.generate(long, { timeoutMs: 5 });

@@ -2,12 +2,19 @@ import * as grpc from "@grpc/grpc-js";
 
 import { TandemError } from "./errors.js";
 import {
+  EmbedRequest,
+  type EmbedResponse,
+  RerankRequest,
+  type RerankResponse,
+} from "./generated/tandem/v1/embeddings.js";
+import {
   DetokenizeRequest,
   GenerateBatchRequest,
   type GenerateBatchResponse,
   GenerateRequest,
   GenerationServiceClient,
   type GetModelInfoResponse,
+  type GetVocabularyResponse,
   PreprocessRequest,
   type PreprocessResponse,
 } from "./generated/tandem/v1/generation.js";
@@ -25,6 +32,8 @@ export type Partly<T> = T extends Uint8Array | string | number | boolean | undef
 
 export interface ClientOptions {
   apiKey?: string;
+  /** A model or an adapter, for the calls that name none. Default: the server's first model. */
+  model?: string;
   /** Default: no TLS. */
   credentials?: grpc.ChannelCredentials;
   channelOptions?: grpc.ChannelOptions;
@@ -44,23 +53,25 @@ type Reply<Response> = (error: grpc.ServiceError | null, response: Response) => 
 export class TandemClient {
   readonly #stub: GenerationServiceClient;
   readonly #metadata = new grpc.Metadata();
+  readonly #model: string;
 
   constructor(target = "127.0.0.1:50051", options: ClientOptions = {}) {
     this.#stub = new GenerationServiceClient(target, options.credentials ?? grpc.credentials.createInsecure(), {
       "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
       ...options.channelOptions,
     });
+    this.#model = options.model ?? "";
     if (options.apiKey) this.#metadata.set("authorization", `Bearer ${options.apiKey}`);
   }
 
   generate(request: Partly<GenerateRequest>, options: CallOptions = {}): Promise<GenerateResponse> {
-    const message = GenerateRequest.fromPartial(request);
+    const message = GenerateRequest.fromPartial(this.#named(request));
     return this.#unary(options, (reply) => (...call) => this.#stub.generate(message, ...call, reply));
   }
 
   /** Each chunk holds what is new. Leaving the loop early cancels the request. */
   stream(request: Partly<GenerateRequest>, options: CallOptions = {}): AsyncGenerator<GenerateResponse> {
-    const message = GenerateRequest.fromPartial(request);
+    const message = GenerateRequest.fromPartial(this.#named(request));
     return this.#streamed(options, (...call) => this.#stub.generateStream(message, ...call));
   }
 
@@ -69,13 +80,13 @@ export class TandemClient {
     request: Partly<GenerateBatchRequest>,
     options: CallOptions = {},
   ): AsyncGenerator<GenerateBatchResponse> {
-    const message = GenerateBatchRequest.fromPartial(request);
+    const message = GenerateBatchRequest.fromPartial(this.#named(request));
     return this.#streamed(options, (...call) => this.#stub.generateBatch(message, ...call));
   }
 
   /** The result can be stored, and sent as a request's `inputs`. */
   async preprocess(prompt: Partly<Prompt>, options: CallOptions = {}): Promise<ProcessorInputs> {
-    const message = PreprocessRequest.fromPartial({ prompt });
+    const message = PreprocessRequest.fromPartial({ prompt, model: this.#model });
     const response = await this.#unary<PreprocessResponse>(
       options,
       (reply) => (...call) => this.#stub.preprocess(message, ...call, reply),
@@ -84,7 +95,7 @@ export class TandemClient {
   }
 
   async detokenize(request: Partly<DetokenizeRequest>, options: CallOptions = {}): Promise<string> {
-    const message = DetokenizeRequest.fromPartial(request);
+    const message = DetokenizeRequest.fromPartial(this.#named(request));
     const response = await this.#unary<{ text: string }>(
       options,
       (reply) => (...call) => this.#stub.detokenize(message, ...call, reply),
@@ -92,12 +103,33 @@ export class TandemClient {
     return response.text;
   }
 
+  /** The bytes of each token. */
+  vocabulary(options: CallOptions = {}): Promise<GetVocabularyResponse> {
+    const message = { model: this.#model };
+    return this.#unary(options, (reply) => (...call) => this.#stub.getVocabulary(message, ...call, reply));
+  }
+
+  embed(request: Partly<EmbedRequest>, options: CallOptions = {}): Promise<EmbedResponse> {
+    const message = EmbedRequest.fromPartial(this.#named(request));
+    return this.#unary(options, (reply) => (...call) => this.#stub.embed(message, ...call, reply));
+  }
+
+  rerank(request: Partly<RerankRequest>, options: CallOptions = {}): Promise<RerankResponse> {
+    const message = RerankRequest.fromPartial(this.#named(request));
+    return this.#unary(options, (reply) => (...call) => this.#stub.rerank(message, ...call, reply));
+  }
+
   info(options: CallOptions = {}): Promise<GetModelInfoResponse> {
-    return this.#unary(options, (reply) => (...call) => this.#stub.getModelInfo({}, ...call, reply));
+    const message = { model: this.#model };
+    return this.#unary(options, (reply) => (...call) => this.#stub.getModelInfo(message, ...call, reply));
   }
 
   close(): void {
     this.#stub.close();
+  }
+
+  #named<Request extends { model?: string }>(request: Request): Request {
+    return { ...request, model: request.model || this.#model };
   }
 
   #unary<Response>(

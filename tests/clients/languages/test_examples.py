@@ -51,6 +51,12 @@ def test_an_example_gets_the_tokens_that_python_does(language, live):
     lines = run([*start, live], folder).splitlines()
     beams = python_tokens(live, num_beams=4, num_return_sequences=2)
     expected = [f"stream: {python_tokens(live)[0]}", f"beam 0: {beams[0]}", f"beam 1: {beams[1]}"]
+    with Client(live) as client:
+        thought = client.generate(
+            "Is 91 prime? <think>", max_reasoning_tokens=8, regex="yes|no", separate_reasoning=True
+        )
+    assert thought.usage.reasoning_tokens > 8
+    expected += [f"answer: {thought.text}, after {thought.usage.reasoning_tokens} tokens"]
     expected += ["deadline: exceeded", "cancel: after the first chunk"]
     assert [line for line in lines if line in expected] == expected
     assert any(line.startswith("invalid: config.num_beams: got -1") for line in lines)
@@ -79,6 +85,22 @@ def test_the_other_calls_of_the_typescript_client(live):
     printed = run(["node", "--input-type=module", "--eval", script, live, PROMPT], folder)
     invalid_argument, cancelled = 3, 1
     assert json.loads(printed) == [PROMPT, [*python_tokens(live), invalid_argument], cancelled, 256]
+
+    script = """
+        import { TandemClient } from "tandem-client";
+        const clients = [undefined, "other"].map((model) => new TandemClient(process.argv[1], { model }));
+        const calls = (client) => [
+          client.vocabulary().then(({ pieces }) => pieces.length),
+          client.embed({ inputs: [{ text: "a" }] }),
+          client.rerank({ query: "a", documents: ["b"] }),
+        ];
+        const results = clients.flatMap(calls).map((call) => call.catch((error) => error.message));
+        console.log(JSON.stringify(await Promise.all(results)));
+        for (const client of clients) client.close();
+    """
+    size, embedded, reranked, *others = json.loads(run(["node", "--input-type=module", "--eval", script, live], folder))
+    assert (size, "embed" in embedded, "rerank" in reranked) == (331, True, True)
+    assert all(message.startswith("model: got 'other'") for message in others)
 
 
 def test_the_grpcurl_lines_of_the_docs(live):

@@ -16,6 +16,7 @@ from engine_service.request.grammar import GrammarCompiler
 from tandem.errors import FieldError
 from tandem.options.codec import read_config
 from tests.preprocess_service.answers.planning import parse, plan
+from tests.preprocess_service.helpers import byte_fallback_tokenizer
 from tests.support.formats import CLOCK, MARKS, WEATHER, WRITTEN, calls_in, tokenizer_with
 from tests.support.tiny import EOS
 
@@ -60,6 +61,9 @@ TOOLS = [{"name": name, "parameters": model.model_json_schema(), "strict": True}
 
 @functools.cache
 def setting(name, special):
+    if special == "sentencepiece":
+        tokenizer, vocabulary = tokenizer_with(MARKS[name], base=byte_fallback_tokenizer)
+        return tokenizer, vocabulary, GrammarCompiler(vocabulary, tokenizer)
     marks = [*MARKS[name], "<think>", "</think>"] if special else []
     tokenizer, vocabulary = tokenizer_with(marks, STRADDLING)
     return tokenizer, vocabulary, GrammarCompiler(vocabulary, tokenizer)
@@ -174,6 +178,13 @@ class TestEachFormat:
         assert Writer(name, special, [CLOCK], config=config).write(header + '{"a": 1}').parsed().text == '{"a": 1}'
         writer = Writer(name, special, TOOLS[2:], config=config).write(opening_of(name) + '"n' * (name == "llama3"))
         assert writer.wander(random.Random(2), ends_of(name)).parsed().calls[0][0] == "node"
+
+
+@pytest.mark.parametrize("name", ["hermes", "mistral-list", "gemma"])
+def test_a_tokenizer_that_adds_a_space_can_spell_the_marks(name):
+    config = {"max_reasoning_tokens": 3}
+    writer = Writer(name, "sentencepiece", [WEATHER, CLOCK], choice=REQUIRED, config=config)
+    assert writer.write("<think>Hm.</think>" + WRITTEN[name]).parsed() == ("", "Hm.", calls_in(name))
 
 
 def test_free_text_and_a_call_in_a_thought_have_no_mask():

@@ -11,16 +11,18 @@ import java.util.ArrayList;
 import java.util.Iterator;
 import java.util.List;
 import java.util.concurrent.TimeUnit;
+import tandem.v1.Constraint;
 import tandem.v1.GenerateRequest;
 import tandem.v1.GenerateResponse;
 import tandem.v1.GenerationConfig;
 import tandem.v1.GenerationServiceGrpc;
 import tandem.v1.GenerationServiceGrpc.GenerationServiceBlockingStub;
 import tandem.v1.Output;
+import tandem.v1.OutputOptions;
 import tandem.v1.Prompt;
 import tandem.v1.TokenIds;
 
-/** Streams, runs a beam search, sets a deadline, cancels, and handles an error. */
+/** Streams, runs a beam search, keeps a thought apart, sets a deadline, cancels, and handles an error. */
 public final class Tour {
   // An empty list of end tokens keeps the model writing.
   private static final GenerateRequest LONG_REQUEST =
@@ -36,6 +38,7 @@ public final class Tour {
       GenerationServiceBlockingStub client = withKey(GenerationServiceGrpc.newBlockingStub(channel));
       stream(client);
       beamSearch(client);
+      think(client);
       setDeadline(client);
       cancelEarly(client);
       handleError(client);
@@ -78,6 +81,19 @@ public final class Tour {
     for (Output output : client.generate(request(config)).getOutputsList()) {
       System.out.println("beam " + output.getIndex() + ": " + output.getTokenIdsList());
     }
+  }
+
+  // The prompt opens a thought, a budget closes it, and the constraint holds only what follows.
+  private static void think(GenerationServiceBlockingStub client) {
+    Constraint.Builder yesOrNo = Constraint.newBuilder().setRegex("yes|no");
+    GenerateResponse response = client.generate(GenerateRequest.newBuilder()
+        .setPrompt(Prompt.newBuilder().setText("Is 91 prime? <think>"))
+        .setConfig(GenerationConfig.newBuilder().setMaxReasoningTokens(8).setConstraint(yesOrNo))
+        .setOutput(OutputOptions.newBuilder().setSeparateReasoning(true))
+        .build());
+    Output output = response.getOutputs(0);
+    System.out.println("reasoning: " + output.getReasoning());
+    System.out.printf("answer: %s, after %d tokens%n", output.getText(), response.getUsage().getReasoningTokens());
   }
 
   private static void setDeadline(GenerationServiceBlockingStub client) {
