@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 INSTALL_LOG := .venv/install.log
+PROGRAMS := .venv-programs
 
 # None of these may download anything or need another language's toolchain.
 QUICK_TESTS := tests/tandem tests/compatibility tests/clients/python/test_options.py \
@@ -23,7 +24,7 @@ test: $(READY)
 test-quick: $(READY)  ## A broad subset on tiny models, with no download
 	HF_HUB_OFFLINE=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK_TESTS)
 
-test-slow: $(READY)  ## The tests that need large checkpoints
+test-slow: $(READY) $(PROGRAMS)/ready  ## The tests that need large checkpoints, or other programs
 	$(BIN)/pytest -m slow
 
 lint: $(READY)
@@ -48,4 +49,10 @@ $(READY): pyproject.toml constraints-dev.txt
 	@{ $(BIN)/pip install --upgrade pip && $(BIN)/pip install --constraint constraints-dev.txt --editable ".[dev]"; } \
 		>$(INSTALL_LOG) 2>&1 || { cat $(INSTALL_LOG) >&2; exit 1; }
 	@echo "Installed."
+	@touch $@
+
+# Apart from .venv, so that their dependencies neither limit Tandem's nor hide a missing one.
+$(PROGRAMS)/ready: tests/programs/requirements.txt constraints-dev.txt
+	$(PYTHON) -m venv $(PROGRAMS)
+	$(PROGRAMS)/bin/pip install --quiet --constraint constraints-dev.txt --requirement $<
 	@touch $@

@@ -61,7 +61,7 @@ class OneOf:
                 return "an array"
             return "a string" if isinstance(value, str) else f"the value {value!r:.80}"
 
-        return core_schema.tagged_union_schema(choices, choose)
+        return core_schema.tagged_union_schema(choices, choose, serialization=core_schema.simple_ser_schema("any"))
 
     @staticmethod
     def _tags(member: Any) -> list[str]:

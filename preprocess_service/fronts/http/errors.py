@@ -45,7 +45,10 @@ class Failure(NamedTuple):
     def of(exception: Exception) -> "Failure":
         error = RequestError.from_exception(exception)
         status, param, code = _STATUSES.get(error.code, 500), _field_of(error), error.code.name.lower()
-        if status == 401:
+        if status == 429 and not error.is_transient:
+            # Clients repeat a request that gets 429, and this one would pass the same limit again.
+            status = 400
+        elif status == 401:
             code = "invalid_api_key"
         elif status == 404 and param == "model":
             code = "model_not_found"

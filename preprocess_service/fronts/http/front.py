@@ -89,6 +89,10 @@ class Front:
                 finally:
                     # This also marks a failure as seen.
                     reading.cancel()
+                    if request.content.exception():
+                        # Or aiohttp would read on, meet the fault again, and log it as its own.
+                        request.content.feed_eof()
+                        request.protocol.close()
                 yield received
         except RequestError as error:
             # The catalog counts the names that it does not know.

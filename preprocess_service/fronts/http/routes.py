@@ -92,7 +92,7 @@ class Routes:
         if speaks_anthropic(request):
             created = datetime.fromtimestamp(self._started, UTC).isoformat()
             facts = {"display_name": info.model, "created_at": created, "max_input_tokens": info.context_length}
-            return {"id": info.model, "type": "model"} | facts
+            return {"id": info.model, "type": "model", "lifecycle": "active"} | facts
         facts = {"created": self._started, "owned_by": "tandem", "max_model_len": info.context_length}
         return {"id": info.model, "object": "model"} | facts
 

@@ -125,21 +125,12 @@ async def _follow(
 ) -> None:
     request, prompt = answer.requests[position], PromptFacts(position)
     request.request_id = answer.id
-    seen: set[str] = set()
     size = request.prompt.ByteSize() if answer.echoes else 0
     stream = pipeline.stream(request, caller, streaming=answer.stream, on_inputs=prompt.note)
     async with aclosing(stream) as responses:
         async for response in responses:
             prompt.logprobs += response.prompt_logprobs
             size += response.ByteSize()
-            # Until the pipeline sends fragments, a whole call stands for them.
-            for output in response.outputs if answer.stream else ():
-                seen.update(fragment.id for fragment in output.tool_call_fragments if fragment.id)
-                for call in (call for call in output.tool_calls if call.id not in seen):
-                    output.tool_call_fragments.add(
-                        index=len(seen), id=call.id, name=call.name, arguments=call.arguments
-                    )
-                    seen.add(call.id)
             if response.outputs or response.HasField("usage"):
                 await queue.put(Piece(prompt, response, size))
                 size = 0

@@ -50,6 +50,9 @@ class ResponseAnswer(BlocksAnswer):
             yield self._block_event("content_part.added", block, part=self._part(block))
 
     def extended(self, block: Block, delta: str) -> Iterator[Json]:
+        if block.kind == "text" and len(block.deltas) == 1 and self.blocks[block.index - 1].kind == "thought":
+            # A stream has the count of the thought's tokens only at its end.
+            del self._unsent_logprobs[: self.usage.reasoning_tokens or _tokens_before(delta, self._unsent_logprobs)]
         scores = {"logprobs": self._take_logprobs(block)} if block.kind == "text" else {}
         yield self._block_event(f"{_EVENT_NAMES[block.kind]}.delta", block, delta=delta, **scores)
 
@@ -124,12 +127,19 @@ class ResponseAnswer(BlocksAnswer):
         return {"type": f"response.{event}", "sequence_number": next(self._numbers)} | fields
 
 
+def _tokens_before(text: str, entries: list[Json]) -> int:
+    """`text` is what the last of them wrote."""
+    pieces = [bytes(entry["bytes"]) for entry in entries]
+    start = b"".join(pieces).rfind(text.encode())
+    return sum(end <= start for end in itertools.accumulate(map(len, pieces)))
+
+
 def _settings(body: ResponseBody, config: GenerationConfig) -> Json:
     """A response repeats what was asked for."""
     repeated = {"instructions", "metadata", "parallel_tool_calls", "text", "tool_choice", "top_logprobs", "truncation"}
-    return body.model_dump(include=repeated, by_alias=True, warnings=False) | {
+    return body.model_dump(include=repeated, by_alias=True) | {
         "tools": [{"type": "function", "parameters": None, "strict": False} | tool.function() for tool in body.tools],
-        "reasoning": {"effort": body.reasoning.effort or None, "summary": None},
+        "reasoning": {"effort": body.reasoning.effort, "summary": None},
         "max_output_tokens": config.max_new_tokens if config.HasField("max_new_tokens") else None,
         "temperature": config.temperature,
         "top_p": config.top_p if config.HasField("top_p") else 1.0,

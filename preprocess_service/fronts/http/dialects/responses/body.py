@@ -107,7 +107,7 @@ class TextOptions(Body):
 
 
 class ReasoningOptions(Body):
-    effort: str = ""
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     # The whole thought is returned, so there is nothing to summarize.
     summary: Ignored = None
     generate_summary: Ignored = None
@@ -132,7 +132,7 @@ class ResponseBody(OpenAIBody, ConversationBody):
     include: Many[str] = []
     top_logprobs: Count | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
-    metadata: JsonObject = {}
+    metadata: dict[str, str] = {}
     stream_options: StreamOptions = StreamOptions()
     # It limits only the calls of OpenAI's own tools.
     max_tool_calls: Ignored = None
@@ -153,7 +153,7 @@ class ResponseBody(OpenAIBody, ConversationBody):
             translation.constrain(form.value, "text.format")
         elif form.type == "json_object":
             translation.constrain({"type": "object"}, "text.format")
-        request.prompt.chat.reasoning_effort = self.reasoning.effort
+        request.prompt.chat.reasoning_effort = self.reasoning.effort or ""
         translation.names["prompt.chat.reasoning_effort"] = "reasoning.effort"
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             request.output.logprobs = self.top_logprobs or 0
