@@ -4,10 +4,12 @@ import importlib
 from benchmarks.ratios import Ratio
 from benchmarks.theft import Theft
 
-_PARTS = ("footprint", "drafts", "caches", "accuracy", "host")
+_PARTS = ("footprint", "drafts", "caches", "accuracy", "host", "selection")
 
 
-def _cell(value: float | Ratio) -> str:
+def _cell(value: float | Ratio | str) -> str:
+    if isinstance(value, str):
+        return value
     if isinstance(value, Ratio):
         return f"{value}, {value.verdict}"
     return f"{value:,.{0 if abs(value) >= 200 else 2}f}"
