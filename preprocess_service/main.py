@@ -107,7 +107,8 @@ class _Service:
         catalog = Catalog(self._models)
         servicer = GenerationServicer(catalog, self._settings.max_batch_size)
         add_GenerationServiceServicer_to_server(servicer, self.server.grpc)
-        self._make_application = lambda: Routes(catalog, self._settings).application()
+        if self._settings.http_port is not None:
+            self._application = Routes(catalog, self._settings).application()
         if self.server.metrics_address:
             self._page.add(partial(server_metrics, self.server), own_label)
             publish(self._page.read)
@@ -131,7 +132,7 @@ class _Service:
 
     async def _work(self, own_engines: Sequence[Life], on_ready: Callable[[], None]) -> None:
         if self._http:
-            await self._http.start(self._make_application())
+            await self._http.start(self._application)
         for place in range(len(self._plans)):
             await self._connect(place, own_engines[place] if own_engines else None)
         for number, worker in enumerate(self._workers.started, 1):
@@ -155,7 +156,7 @@ class _Service:
         await self.server.start(serving=self._is_healthy())
         self._http = self._open_http()
         if self._http:
-            await self._http.start(self._make_application())
+            await self._http.start(self._application)
 
     async def _stop(self) -> None:
         self._workers.ask_to_stop()

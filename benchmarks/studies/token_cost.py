@@ -9,7 +9,7 @@ import asyncio
 import multiprocessing
 import statistics
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -49,8 +49,8 @@ def read_streams(address: str, numbers: range, new_tokens: int) -> Counter[str]:
     return counts
 
 
-def cpu_seconds(server: psutil.Process) -> Counter[str]:
-    used: Any = Counter()
+def cpu_seconds(server: psutil.Process) -> dict[str, float]:
+    used: defaultdict[str, float] = defaultdict(float)
     for process in (server, *server.children()):
         whole = sum(process.cpu_times()[:2])
         if "tandem_cli.engine_process" in process.cmdline():
