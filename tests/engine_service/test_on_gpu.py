@@ -1,13 +1,14 @@
-"""The engine on a GPU. tests/kernels runs the Triton kernels there too."""
+"""The engine on a GPU. The tests of the Triton kernels run there too."""
 
 import random
 
 import pytest
 import torch
 
+from engine_service.runtime.step_size import peak_bytes
 from tests.support.drawing import draw_prompt
 from tests.support.engines import start_engine
-from tests.support.family_checks import draw_cases
+from tests.support.family_checks import CASES, QUARTER, answers, draw_cases
 from tests.support.oracle import Oracle
 from tests.support.services import wait_until
 
@@ -21,15 +22,17 @@ def _logprobs(result):
 @pytest.mark.parametrize(
     "name",
     [
-        *("llama", "qwen3", "mistral", "gpt2", "t5", "bart", "gemma2"),
-        *("mixtral", "qwen2-moe", "qwen3-next", "nemotron-h", "lfm2"),
-        *("gemma4", "gemma4-mixture", "deepseek-v3", "m2m-100"),
+        *("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma4", "gemma4-mixture", "gpt2", "deepseek-v3"),
+        *("mixtral", "qwen3-moe", "gpt-oss", "qwen3-next", "qwen3.5-text", "nemotron-h", "lfm2", "granite-hybrid"),
+        *("t5", "flan-t5", "mt5", "bart", "mbart", "marian", "m2m-100", "pegasus", "phi3", "qwen2-moe"),
     ],
 )
 def test_float32_gives_the_tokens_of_generate(tiny, name):
-    oracle = Oracle(tiny(name))
-    cases = [case for case in draw_cases(oracle, name, 24, ["greedy", "beam", "lookup"]) if "seed" not in case[1]]
-    with start_engine(tiny(name), device="cuda", precision="exact", cache_tokens=640, step_tokens=48) as engine:
+    """A GPU's random draws are not those of torch, so no case samples."""
+    oracle, settings = Oracle(tiny(name)), {"cache_tokens": 640, "step_tokens": 48, "assistant_model": str(tiny(name))}
+    cases = draw_cases(oracle, name, 32, ["greedy", "beam", "lookup", "assistant"])
+    cases = [case for case in cases if "seed" not in case[1]]
+    with start_engine(tiny(name), device="cuda", precision="exact", **settings) as engine:
         assert engine.info().runtime["step"] == ("eager" if name == "qwen2-moe" else "cuda graphs")
         for (prompt, options), result in zip(cases, engine.all(cases), strict=True):
             oracle.check(result, prompt, **options)
@@ -58,6 +61,28 @@ def test_half_precision_stays_close_and_serves_every_mode(tiny, settings, drift)
         )
         assert first.token_ids == again.token_ids
         engine.assert_no_leak()
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        ("llama", "exact"),
+        ("llama", "int8"),
+        *((name, "half") for name in ("llama", "gemma3", "mixtral", "deepseek-v3")),
+    ],
+)
+def test_deterministic_gives_a_request_the_bits_that_it_has_alone(tiny, name, precision):
+    settings = {"device": "cuda", "precision": precision, "deterministic": True, "assistant_model": str(tiny(name))}
+    with start_engine(tiny(name), no_prefix_cache=True, step_tokens=320, **settings) as engine:
+        alone = answers(engine.generate(prompt, **options) for prompt, options in CASES)
+        assert answers(engine.all(CASES * 2)) == alone * 2
+    with start_engine(tiny(name), cache="offloaded", cache_tokens=QUARTER, step_tokens=29, **settings) as engine:
+        assert answers(engine.all(CASES * 2)) == alone * 2
+        assert engine.info().load.preemptions > 0
+
+
+def test_a_peak_counts_what_is_freed_again():
+    assert 2**28 <= peak_bytes(lambda: torch.empty(2**28, dtype=torch.uint8, device="cuda")[0].item()) < 2**29
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "offloaded"])
