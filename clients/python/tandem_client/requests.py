@@ -79,7 +79,7 @@ def build_batch(prompts: Any, options: Mapping[str, Any], model: str | None) -> 
     ]
 
 
-def build_preprocess(prompt: Any, options: Mapping[str, Any], model: str | None) -> pb.PreprocessRequest:
+def build_preprocess(prompt: Any, options: Mapping[str, Any], model: str | None = None) -> pb.PreprocessRequest:
     keywords = {name: value for name, value in options.items() if name != "timeout"}
     return pb.PreprocessRequest(prompt=read_prompt(prompt, keywords), model=model)
 

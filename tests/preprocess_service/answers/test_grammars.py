@@ -1,5 +1,6 @@
 """The planner's grammars, the engine's masks and the parser, against each other."""
 
+import contextlib
 import functools
 import json
 import random
@@ -221,3 +222,26 @@ def test_a_strict_schema_that_cannot_be_enforced_names_the_tools():
     written = json.dumps({"name": "f", "arguments": {"a": 1}})
     writer = Writer("hermes", True, [tool | {"strict": False}, *TOOLS])
     assert writer.write(f"<tool_call>\n{written}\n</tool_call>").parsed().calls == [("f", '{"a": 1}')]
+
+
+def odd_value(rng, depth):
+    keys = ["type", "properties", "required", "items", "anyOf", "enum", "const", "$ref", "$defs", "city", "tags"]
+    keys += ["additionalProperties", "propertyNames", "format", "pattern"]
+    leaves = [None, True, False, 1, "string", "object", "array", "null", "#", "#/$defs/city", "city", [], {}]
+    kind = rng.random() if depth else 1
+    if kind < 0.6:
+        return {key: odd_value(rng, depth - 1) for key in rng.sample(keys, rng.randrange(1, 3))}
+    return [odd_value(rng, depth - 1) for _ in range(rng.randrange(3))] if kind < 0.7 else rng.choice(leaves)
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma", "lfm2"])
+def test_odd_schemas_are_served_or_refused(name):
+    rng, served = random.Random(name), 0
+    for _ in range(300):
+        parameters = {"properties": {key: odd_value(rng, 3) for key in ("city", "tags")}}
+        parameters |= {rng.choice(["$defs", "required", "properties", "$ref", "title"]): odd_value(rng, 3)}
+        tools = [{"name": "weather", "parameters": parameters}, CLOCK]
+        assert parse(plan(setting(name, True)[1], name, tools)[1], [WRITTEN[name].encode()]).calls
+        with contextlib.suppress(FieldError):
+            served += bool(Writer(name, True, tools, choice=REQUIRED).allowed())
+    assert 0 < served < 300

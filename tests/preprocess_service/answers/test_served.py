@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import pytest
 
@@ -29,21 +30,28 @@ def engine(tiny, tmp_path_factory):
         yield model, engine.address
 
 
-def connect(engine, template, **flags):
+def start_front(engine, template, **flags):
     model, address = engine
     (file := model.parent / f"{len(template)}.jinja").write_text(template)
-    with services.preprocess(model, engine=address, chat_template=file, **flags) as front, Client(front) as client:
+    return services.preprocess(model, engine=address, chat_template=file, **flags)
+
+
+@pytest.fixture(scope="module")
+def front(engine):
+    with start_front(engine, THINKING) as front:
+        yield front
+
+
+@pytest.fixture(scope="module")
+def thinker(front):
+    with Client(front) as client:
         yield client
 
 
 @pytest.fixture(scope="module")
-def thinker(engine):
-    yield from connect(engine, THINKING)
-
-
-@pytest.fixture(scope="module")
 def harmony(engine):
-    yield from connect(engine, HARMONY, tool_call_format="harmony")
+    with start_front(engine, HARMONY, tool_call_format="harmony") as front, Client(front) as client:
+        yield client
 
 
 def say(text, after=None, **options):
@@ -146,3 +154,10 @@ def test_refusals(harmony, options, message):
     with pytest.raises(TandemError, match=message) as caught:
         harmony.chat(QUESTION, **options)
     assert caught.value.code.name == "INVALID_ARGUMENT"
+
+
+def test_the_command_prints_the_thought_to_standard_error(front):
+    plugin = json.dumps(say("<think>Hm.</think>Yes.")["logits_processor"])
+    flags = ["--target", front, "--separate-reasoning", "--option", f"logits_processor={plugin}"]
+    done = subprocess.run([*services.TANDEM, "generate", "Well?", *flags], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("Yes.\n", "Hm.\n")
