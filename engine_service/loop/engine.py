@@ -84,7 +84,7 @@ class Engine:
             sequence.tokens.pop()
         resumed = self._collect()
         if plan is not None and launched is not None:
-            self._advance(plan, started)
+            self._advance(plan, started, may_have_ended=bool(resumed))
             self._hand_out(plan, launched, resumed)
         while self.scheduler.oversized:
             task = self.scheduler.oversized.pop()
@@ -149,11 +149,11 @@ class Engine:
                 resumed.add(task)
         return resumed
 
-    def _advance(self, plan: Plan[Task], started: float) -> None:
+    def _advance(self, plan: Plan[Task], started: float, *, may_have_ended: bool) -> None:
         self.steps += 1
         for chunk in plan.chunks:
             # One that ran ahead may have ended with the token before.
-            if not chunk.sequence.is_released:
+            if not (may_have_ended and chunk.sequence.is_released):
                 chunk.sequence.advance(chunk.end)
         if plan.lane is self.resources.main.lane:
             self.resources.host.load = len(plan.chunks)
@@ -168,9 +168,7 @@ class Engine:
             task = share.job
             if logits is not None and share.logits and task not in resumed:
                 if task.extend is not None:
-                    self._select(
-                        task, Item(task.extend, logits, row, 1, owns_logits=not task.is_custom, best=launched.best)
-                    )
+                    self._select(task, Item(task.extend, logits, row, 1, not task.is_custom, launched.best))
                 else:
                     task.logits.append(logits[row : row + share.logits])
                     if share.ends_wait:

@@ -138,10 +138,12 @@ class Output:
     def emit(self, token: int, logprobs: Logprobs | None = None, *, as_text: bool = True) -> None:
         """Sends a token to the caller. It cannot be taken back."""
         text = self._text.add(token) if as_text else b""
-        delta = self.delta()
         self.tokens.append(token)
-        delta.tokens.append(token)
-        delta.text += text
+        if (delta := self._unsent.get(self.index)) is None:
+            delta = self._unsent[self.index] = Delta(self.index, [token], text)
+        else:
+            delta.tokens.append(token)
+            delta.text += text
         if logprobs is not None:
             if not isinstance(logprobs, Logprobs):
                 raise TypeError(f"logprobs must be Logprobs, not {type(logprobs).__name__}")

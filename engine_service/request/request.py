@@ -92,6 +92,13 @@ class Request:
         return bool(self.rules.are_active or self.grammar or self.early_processors or self.processors)
 
     @cached_property
+    def takes_likeliest(self) -> bool:
+        """Whether choosing is no more than finding the highest logit."""
+        options = self.options
+        is_changed = self.edits_scores or options.samples or options.renormalize_logits or self.negative is not None
+        return not is_changed and self.output_options.logprobs is None
+
+    @cached_property
     def edits_in_place(self) -> bool:
         """Whether it edits scores, and has no use for the logits as the model gave them."""
         shown = self.output_options

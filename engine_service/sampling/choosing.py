@@ -1,6 +1,8 @@
 """Takes or draws one token for each row."""
 
 import math
+from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -19,6 +21,10 @@ from tandem.errors import FieldError
 
 def choose(items: list[Item], selector: Selector) -> list[Reader]:
     logits = join_logits(items)
+    if all(item.work.request.takes_likeliest for item in items):
+        known = items[0].best if len(items) == len(items[0].logits) else None
+        peaks, tokens = known or selector.best(logits)
+        return [Reader(items, partial(_answer, items, None), (peaks, tokens), tokens)]
     groups = process(logits, items, selector, ranked=False)
     return [reader for group in groups for reader in _choose(group, logits, selector)]
 
@@ -41,32 +47,27 @@ def no_token(score: float) -> FieldError:
 
 
 def _choose(group: Group, logits: Tensor, selector: Selector) -> list[Reader]:
-    peaks, columns = (group.scores.amax(-1), _draw(group, selector)) if group.samples else _best(group, selector)
+    peaks, columns = (group.scores.amax(-1), _draw(group, selector)) if group.samples else selector.best(group.scores)
     logprobs = GroupLogprobs(group, logits, columns[:, None])
 
     def answer(peak_array: NDArray[Any], token_array: NDArray[Any]) -> None:
-        tokens = token_array.tolist()
-        choices = list(map(Choice, tokens, logprobs.of_each(tokens)))
-        row = 0
-        for item in group.items:
-            item.answer = choices[row : row + item.count]
-            row += item.count
-        if not peak_array.min() > -math.inf:
-            for item, span in group.spans():
-                if not (lowest := peak_array[span].min()) > -math.inf:
-                    item.error = item.error or no_token(lowest)
+        _answer(group.items, logprobs, peak_array, token_array)
         group.use_up_draws()
 
     chosen = group.token_at(columns[:, None])[:, 0]
     return [*logprobs.readers, Reader(group.items, answer, (peaks, chosen), chosen)]
 
 
-def _best(group: Group, selector: Selector) -> tuple[Tensor, Tensor]:
-    first, requests = group.items[0], (item.work.request for item in group.items)
-    if first.best is None or len(group.items) != len(first.logits):
-        return selector.best(group.scores)
-    is_edited = any(request.edits_scores or request.options.renormalize_logits for request in requests)
-    return selector.best(group.scores) if is_edited else first.best
+def _answer(items: list[Item], logprobs: GroupLogprobs | None, peaks: NDArray[Any], tokens: NDArray[Any]) -> None:
+    ids = tokens.tolist()
+    choices = list(map(Choice, ids, logprobs.of_each(ids) if logprobs else repeat(None)))
+    has_failures, row = not peaks.min() > -math.inf, 0
+    for item in items:
+        end = row + item.count
+        item.answer = choices[row:end]
+        if has_failures and not (lowest := peaks[row:end].min()) > -math.inf:
+            item.error = item.error or no_token(lowest)
+        row = end
 
 
 def _draw(group: Group, selector: Selector) -> Tensor:

@@ -19,6 +19,10 @@ class Item:
     logits: Tensor
     first: int
     count: int
+    # Whether no strategy has seen its logits, so that the processors may change them in place.
+    owns_logits: bool = False
+    # The peak and the likeliest token of every row of `logits`, if the model's step has found them.
+    best: tuple[Tensor, Tensor] | None = None
     # Under guidance: the logits of the negative prompt.
     negative: Tensor | None = None
     # Its rows in the batch that it is selected in.
@@ -29,11 +33,8 @@ class Item:
     # Set if this request has failed. Its rows stay in the batch, and their results are dropped.
     error: BaseException | None = None
     answer: Any = None
-    # Whether no strategy has seen its logits, so that the processors may change them in place, and whether they have.
-    owns_logits: bool = False
+    # Whether the processors have changed its logits in place.
     is_processed: bool = False
-    # The peak and the likeliest token of every row of `logits`, if the model's step has found them.
-    best: tuple[Tensor, Tensor] | None = None
 
     def places(self) -> list[tuple[int, int]]:
         """For each row, the output and the position that its random draws belong to."""
@@ -47,7 +48,7 @@ class Item:
         if isinstance(work, Likeliest):
             return Item(work, work.logits, 0, len(work.logits))
         assert isinstance(work, Choose | Rank)
-        return Item(work, work.logits.values, 0, len(work.logits.values), work.logits.negative)
+        return Item(work, work.logits.values, 0, len(work.logits.values), negative=work.logits.negative)
 
 
 def join_logits(items: list[Item]) -> Tensor:

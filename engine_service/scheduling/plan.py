@@ -45,6 +45,9 @@ class Plan(Generic[J]):
         """
         left = budget
         for job in jobs:
+            if job.rows == job.keep == 1 and left > 0 and self._take_next_token(job):
+                left -= 1
+                continue
             logits, before, ends_wait = 0, left, True
             for sequence in job.pending:
                 start, length = sequence.cached, len(sequence.tokens)
@@ -62,6 +65,16 @@ class Plan(Generic[J]):
             if left < before:
                 self.shares.append(Share(job, logits, ends_wait))
         return budget - left
+
+    def _take_next_token(self, job: J) -> bool:
+        """The commonest share by far, in a fraction of the time. Returns whether this job's is one."""
+        sequence = job.pending[0]
+        start = sequence.cached
+        if not len(sequence.prompt.tokens) <= start < sequence.writable_until:
+            return False
+        self.chunks.append(Chunk(sequence, start, start + 1, 1))
+        self.shares.append(Share(job, 1, True))
+        return True
 
     def _chunk_end(self, sequence: Sequence, length: int, budget: int) -> int:
         start = sequence.cached
