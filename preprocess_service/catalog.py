@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import grpc
 
+from preprocess_service.engines.fleet import Engines
 from preprocess_service.pipeline import Pipeline
 from tandem.errors import FieldError, RequestError
 from tandem.security.keys import Caller
@@ -21,16 +22,21 @@ class ServedModel:
     source: str
     aliases: Sequence[str]
     pipeline: Pipeline
+    engines: Engines
 
     def __post_init__(self) -> None:
-        self.pipeline.own_names |= {self.source, *self.aliases}
+        self.pipeline.own_names |= self.given_names
 
-    def listed_names(self) -> Sequence[str]:
-        own = self.aliases or [self._engines_name() or self.source]
-        return [*own, *filter(self.pipeline.adapter_of, self.pipeline.adapters())]
+    @property
+    def given_names(self) -> set[str]:
+        return {self.source, *self.aliases}
 
-    def answers_to(self, name: str) -> bool:
-        return name in (self.source, *self.aliases, self._engines_name(), *self.pipeline.adapters())
+    def listed_names(self, taken: set[str]) -> list[str]:
+        """Its own come first. What its engines report is left out if another model has `taken` it."""
+        reported = self._engines_name()
+        own = self.aliases or [reported if reported and reported not in taken else self.source]
+        adapters = filter(self.pipeline.adapter_of, self.pipeline.adapters())
+        return [*own, *(name for name in adapters if name not in taken)]
 
     def is_available(self) -> bool:
         return self._engines_name() is not None
@@ -67,7 +73,7 @@ class Catalog:
 
     def names(self) -> list[str]:
         """Of the models that can answer now. Raises UNAVAILABLE if none can."""
-        names = [name for model in self._models if model.is_available() for name in model.listed_names()]
+        names = [name for model in self._models if model.is_available() for name in self._listed(model)]
         return names or [self._first.model_info().model]
 
     def info(self, name: str) -> GetModelInfoResponse:
@@ -75,17 +81,24 @@ class Catalog:
         model, info = self._model(name), GetModelInfoResponse()
         info.CopyFrom(model.pipeline.model_info())
         info.adapters[:] = model.pipeline.adapters()
-        listed = model.listed_names()
+        listed = self._listed(model)
         info.model = name if name in listed else listed[0]
         return info
+
+    def _listed(self, model: ServedModel) -> list[str]:
+        others = (each for each in self._models if each is not model)
+        return model.listed_names({name for each in others for name in each.given_names | each.engines.known_names()})
 
     def _model(self, name: str) -> ServedModel:
         if not name:
             return self._models[0]
         # A name on this command line comes before one that some engine gives itself.
-        given = (model for model in self._models if name == model.source or name in model.aliases)
-        reported = (model for model in self._models if model.answers_to(name))
-        if found := next(given, None) or next(reported, None):
-            return found
+        found = [model for model in self._models if name in model.given_names]
+        found = found or [model for model in self._models if name in model.engines.known_names()]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            problem = f"{name!r} is a name in both {found[0].source} and {found[1].source}; one must be renamed"
+            raise FieldError("model", problem, grpc.StatusCode.FAILED_PRECONDITION)
         served = ", ".join(map(repr, self.names()))
         raise FieldError("model", f"got {name[:200]!r}; this server has {served}", grpc.StatusCode.NOT_FOUND)

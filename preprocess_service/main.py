@@ -101,7 +101,7 @@ class _Service:
                 plan.source, weights=False, revision=settings.revision, tokenizer=settings.tokenizer
             )
             pipeline = Pipeline(found, settings, self.server, engines, metrics)
-            self._models.append(ServedModel(plan.source, plan.aliases, pipeline))
+            self._models.append(ServedModel(plan.source, plan.aliases, pipeline, engines))
             if metrics:
                 self._page.add(partial(metrics.read, engines.in_use), own_label | self._label(plan))
         catalog = Catalog(self._models)

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Annotated, Any
 
@@ -40,7 +40,17 @@ def plan(
         owner.settings = _with(owner.settings, values)
         if computing:
             engines[owner.source] = _with(engines[owner.source], values)
+    _refuse_shared_names(plans, engines)
     return plans, engines
+
+
+def _refuse_shared_names(plans: Sequence[ModelPlan], engines: Mapping[str, EngineSettings]) -> None:
+    owners = {name: each.source for each in plans for name in (each.source, *each.aliases)}
+    for model, settings in engines.items():
+        names = [text.partition("=")[0] for text in settings.adapter or ()]
+        if name := next((name for name in names if name in owners), None):
+            raise StartupError(f"--adapter: {name!r} is a name of {owners[name]} already")
+        owners |= dict.fromkeys(names, model)
 
 
 def _with(settings: S, values: dict[str, Any]) -> S:

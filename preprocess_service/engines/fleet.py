@@ -58,6 +58,7 @@ class Engines:
         self._task: asyncio.Task[None] | None = None
         # Why no engine will come back.
         self._loss: str | None = None
+        self._lost_links: list[EngineLink] = []
 
     @property
     def problem(self) -> str | None:
@@ -88,7 +89,7 @@ class Engines:
 
     async def give_up(self, problem: str) -> None:
         """For an engine that has ended for good: another program may get its port, and must not be called."""
-        self._loss = problem
+        self._loss, self._lost_links = problem, list(self.links.values())
         await self._update()
 
     async def close(self) -> None:
@@ -105,6 +106,11 @@ class Engines:
     def adapters(self) -> list[str]:
         """Those that any engine in use has, as of its last poll."""
         return list(dict.fromkeys(name for link in self._ready for name in link.info.adapters))
+
+    def known_names(self) -> set[str]:
+        """Of the model and its adapters. While no engine is in use, they are those that were last heard."""
+        links = self._ready or [*self.links.values(), *self._lost_links]
+        return {name for link in links for name in (link.info.model, *link.info.adapters)}
 
     def calls_its_model(self, name: str) -> bool:
         return any(link.info.model == name for link in self.links.values())

@@ -12,7 +12,7 @@ S = TypeVar("S", bound=CheckpointSettings)
 
 # What these say can be true of one model only.
 FOR_THE_FIRST_MODEL = {
-    *("revision", "tokenizer", "assistant_model", "adapter", "adapter_dir"),
+    *("revision", "tokenizer", "assistant_model", "adapter", "adapter_dir", "adapter_megabytes"),
     *("chat_template", "tool_call_format", "reasoning_format"),
 }
 

@@ -19,6 +19,7 @@ from tests.preprocess_service.helpers import fails
 from tests.production import cluster
 from tests.production.calls import PROMPT, Code, request, stub
 from tests.support import services
+from tests.support.adapters import AdaptedOracle, flags, save_all
 from tests.support.engines import engine_settings
 from tests.support.fronts import announced
 from tests.support.oracle import Oracle
@@ -63,12 +64,12 @@ def connect_to_each(server, count):
 
 def test_serve_gives_each_model_an_engine_and_one_that_dies_takes_only_itself(tiny):
     first, second = tiny("llama"), tiny("gpt2")
-    flags = {
+    given = {
         "served_name": [f"chat={first}", f"old={second}", f"older={second}"],
         "flags_for": "old=--cache-tokens 256",
     }
-    flags |= {"preprocessors": 2, "metrics_port": 0, "http_port": 0}
-    with services.serve(first, second, **flags, **SMALL) as server:
+    given |= {"preprocessors": 2, "metrics_port": 0, "http_port": 0}
+    with services.serve(first, second, **given, **SMALL) as server:
         # Neither sizes its cache before both hold their weights.
         assert re.findall("INFO (Loading|Preparing)", server.log()) == ["Loading"] * 2 + ["Preparing"] * 2
         connections, answers = connect_to_each(server, 2), [expected(first), expected(second)]
@@ -130,6 +131,30 @@ def test_a_preprocessor_apart_is_serving_once_each_model_has_had_an_engine(llama
     services.wait_until(lambda: not front.metrics()[f'tandem_link_up{{engine="{engine}",model="{llama}"}}'])
     assert services.is_serving(front)
     assert tokens_of(stub(front).Generate(asking("old"))) == expected(other)
+
+
+def test_an_adapters_name_leads_to_its_own_model_or_to_none(llama, tiny, new_engine, start, tmp_path):
+    other = tiny("gpt2")
+    ours = save_all(llama, tmp_path / "ours", {"mine": {}, "both": {}})
+    theirs = save_all(other, tmp_path / "theirs", {"both": {}, "yours": {}})
+    first, second = new_engine(adapter=flags(ours)), start(cluster.engine(other, adapter=flags(theirs)))
+    settings = PreprocessSettings(served_name=[f"a={llama}", f"b={other}"], engine=[f"a={first}", f"b={second}"])
+    front = start(cluster.front(plan_models([str(llama), str(other)], settings)))
+    connection = stub(front)
+    assert list(connection.GetModelInfo(GetModelInfoRequest()).models) == ["a", "mine", "b", "yours"]
+    for name, oracle in {
+        "mine": AdaptedOracle(llama, ours["mine"]),
+        "yours": AdaptedOracle(other, theirs["yours"]),
+    }.items():
+        answer = oracle.generate(PROMPT, max_new_tokens=8, min_new_tokens=8).tokens[0]
+        assert tokens_of(connection.Generate(asking(name))) == answer
+
+    first.process.kill()
+    services.wait_until(lambda: not front.metrics()[f'tandem_link_up{{engine="{first}",model="a"}}'])
+    assert first in refusal(connection, "mine")
+    with fails(Code.FAILED_PRECONDITION, "'both' is a name in both"):
+        connection.Generate(asking("both"))
+    assert list(connection.GetModelInfo(GetModelInfoRequest(model="yours")).models) == ["b", "yours"]
 
 
 @pytest.mark.slow

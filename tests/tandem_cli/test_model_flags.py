@@ -61,6 +61,8 @@ def test_names_and_engines_go_to_their_models():
         ("a", {"served_name": [""]}, [], "--served-name: got ''"),
         ("ab", {"engine": ["h:1"]}, [], "--engine: .* MODEL=h:1"),
         ("ab", {"engine": ["a=h:1"]}, [], "--engine: b has none"),
+        ("ab", {}, ["a=--adapter b=folder"], "--adapter: 'b' is a name of b already"),
+        ("ab", {}, ["a=--adapter x=one", "b=--adapter x=two"], "--adapter: 'x' is a name of a already"),
         ("ab", {}, ["c=--eager"], "--flags-for: 'c' is not one"),
         ("ab", {}, ["b"], "--flags-for b: no flag follows"),
         ("ab", {}, ["b=--precision int3"], "--flags-for b: .*--precision.*int3"),
