@@ -63,7 +63,9 @@ def _scalar(field, old, rng):
 def mutate(message, rng):
     """Changes one field, at any depth, favouring the messages that are set."""
     present = [field for field, _ in message.ListFields() if field.message_type]
-    choices = present if present and rng.random() < 0.7 else list(message.DESCRIPTOR.fields)
+    # Another model's name ends a request before any other check, so it is tried seldom.
+    fields = [field for field in message.DESCRIPTOR.fields if field.name != "model" or rng.random() < 0.2]
+    choices = present if present and rng.random() < 0.7 else fields or list(message.DESCRIPTOR.fields)
     field = rng.choice(choices)
     value = getattr(message, field.name)
     if rng.random() < 0.05:
