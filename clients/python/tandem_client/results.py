@@ -172,6 +172,8 @@ class ModelInfo:
     # "generate", "embed" or "rerank".
     task: str = "generate"
     embedding_size: int = 0
+    # Each is also a name for `model`.
+    adapters: list[str] = field(default_factory=list)
 
 
 _FINISH_REASONS = {pb.FinishReason.Value(f"FINISH_REASON_{reason.name}"): reason for reason in FinishReason}
@@ -202,6 +204,7 @@ def read_info(info: GetModelInfoResponse) -> ModelInfo:
         "runtime": dict(sorted(info.runtime.items())),
         "plugins": list(info.plugins),
         "models": list(info.models),
+        "adapters": list(info.adapters),
         "task": {MODEL_TASK_EMBED: "embed", MODEL_TASK_RERANK: "rerank"}.get(info.task, "generate"),
     }
     return ModelInfo(**values)

@@ -107,6 +107,7 @@ def test_chat_info_preprocess_and_detokenize(client, engine):
     client.generate(inputs)
     assert engine.next().request.inputs == inputs
     info = client.info()
+    assert (info.models, info.adapters) == ([info.model], [])
     assert (info.model, info.context_length, info.runtime) == ("scripted", 256, {"device": "none"})
 
 
