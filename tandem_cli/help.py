@@ -10,7 +10,7 @@ _SERVICE = {
     "Listening": "host|port|http_port|drain_seconds|preprocessors|cors_origin",
     "Model": "served_name|flags_for|adapter.*|revision|tokenizer|assistant_model|plugin|trust_remote_code",
     "Chat": "chat_template|tool_call_format|reasoning_format",
-    "Computing": "device|precision|threads|tensor_parallel|eager|step_tokens",
+    "Computing": "device|precision|threads|tensor_parallel|eager|deterministic|step_tokens",
     "Caches": ".*cache.*|offload_tokens|kv_bits",
     "Reaching engines": "engine.*|resolve_seconds|max_moves",
     "Keys and TLS": "api_key.*|tls.*",
