@@ -24,6 +24,7 @@ _ROLES = {
     # What a module was before it was copied to be trained.
     **dict.fromkeys(("original_module.weight", "original_module.bias"), "original"),
 }
+_PEFT_NAMES = {"down": "lora_A", "up": "lora_B", "up_bias": "lora_B.bias", "magnitude": "lora_magnitude_vector"}
 _TENSOR_NAME = re.compile(rf"(.*?)\.({'|'.join(map(re.escape, _ROLES))})")
 # Where a checkpoint keeps a table that is tied to others, and so is not stored under its own name.
 _TIED_TABLES = ("embed_tokens", "shared", "decoder.embed_tokens", "encoder.embed_tokens")
@@ -52,8 +53,9 @@ class _Module:
         tensor = self.tensors.get(role)
         if tensor is not None and tensor.shape != shape:
             raise Unservable(
-                f"the {role} tensor of {self.name} is {list(tensor.shape)}, and this model with the adapter's settings "
-                f"needs {list(shape)}. Was it made for another base, or for a vocabulary of another size?"
+                f"the {_PEFT_NAMES.get(role, role)} of {self.name} is {list(tensor.shape)}, and this model with the "
+                f"adapter's settings needs {list(shape)}. Was it made for another base, or for a vocabulary of "
+                "another size?"
             )
         return tensor
 

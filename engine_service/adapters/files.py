@@ -81,7 +81,7 @@ class AdapterFiles:
 def weights_file(folder: Path) -> Path:
     """The first in order of preference, if there is none."""
     paths = [folder / name for name in ADAPTER_WEIGHTS]
-    return next(filter(Path.is_file, paths), paths[0])
+    return next(filter(Path.exists, paths), paths[0])
 
 
 def read_files(adapter: Checkpoint) -> AdapterFiles:

@@ -84,10 +84,11 @@ class AdapterFolder:
     def __init__(self, folder: Path, loader: Loader, first_slot: int, most_bytes: int) -> None:
         self._folder, self._loader, self._most_bytes = folder, loader, most_bytes
         self._slots = range(first_slot, first_slot + FOLDER_SLOTS)
+        self.loads = 0
         self._resident: list[_Resident] = []
         # Those that new requests get. The others are outdated or evicted, and stay only for requests that run.
         self._current: dict[str, _Resident] = {}
-        self._loads: dict[tuple[str, Stamp], asyncio.Task[Adapter]] = {}
+        self._under_way: dict[tuple[str, Stamp], asyncio.Task[Adapter]] = {}
         # Loads take turns, so one that waits for room is not overtaken.
         self._turn = asyncio.Lock()
         self._thread = ThreadPoolExecutor(1, "adapters")
@@ -109,8 +110,8 @@ class AdapterFolder:
         self._current.pop(name, None)
         if stamp is None:
             return None
-        if (load := self._loads.get((name, stamp))) is None:
-            load = self._loads[name, stamp] = asyncio.create_task(self._load(name, stamp))
+        if (load := self._under_way.get((name, stamp))) is None:
+            load = self._under_way[name, stamp] = asyncio.create_task(self._load(name, stamp))
             load.add_done_callback(functools.partial(self._forget, name, stamp))
         # A caller that gives up leaves the load to the others, and to its own next try.
         return await asyncio.shield(load)
@@ -127,7 +128,7 @@ class AdapterFolder:
         return tuple(stamp) or None
 
     def _forget(self, name: str, stamp: Stamp, load: asyncio.Task[Adapter]) -> None:
-        del self._loads[name, stamp]
+        del self._under_way[name, stamp]
         if not load.cancelled() and (error := load.exception()):
             logger.warning("%s", error)
 
@@ -147,6 +148,7 @@ class AdapterFolder:
                 raise FieldError("adapter", problem, grpc.StatusCode.FAILED_PRECONDITION) from None
             resident = self._current[name] = _Resident(name, stamp, slot, prepared.digest, prepared.nbytes)
             self._resident.append(resident)
+            self.loads += 1
             logger.info("Loaded the adapter %r (%.1f MB)", name, resident.nbytes / 2**20)
             return resident.lend()
 

@@ -1,6 +1,7 @@
 """What adapters add to a model's operands, and the table in which kernels look that up for each row."""
 
 import struct
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from engine_service.kernels.host_memory import HUGE_PAGE_BYTES
+from engine_service.kernels.host_memory import Mapping as HostMapping
 from engine_service.kernels.operands import Site
 
 # The outputs that lie together in a term's matrices.
@@ -16,6 +19,7 @@ PANEL = 16
 MOST_RANK = 512
 # The int64 of one entry of the table: `Term` in cpu/native/adapt.h, and the offsets in cuda/adapt.py.
 ENTRY_FIELDS = 9
+_ALIGNMENT = 64
 _TYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
@@ -45,10 +49,6 @@ class Term:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors if tensor is not None)
 
-    def to(self, device: torch.device) -> "Term":
-        down, up, gain, shift = (None if tensor is None else tensor.to(device) for tensor in self.tensors)
-        return Term(down, up, self.scale, gain, shift)
-
 
 class TermTable:
     """A line for each slot, with an entry for each site. Its address never changes, so compiled steps stay valid.
@@ -70,6 +70,8 @@ class TermTable:
         self._bare = bare
         # Keeps alive the tensors that the entries point to.
         self._terms: dict[int, Mapping[Site, Term]] = {}
+        # For a thread that may be in a step while a slot of that step is filled anew.
+        self.lock = threading.Lock()
         self.entries = self._line({}).to(device).repeat(slots, 1, 1)
 
     def term(self, slot: int, site: Site) -> Term:
@@ -77,9 +79,10 @@ class TermTable:
 
     def fill(self, slot: int, terms: Mapping[Site, Term]) -> None:
         """Any thread may call this, for a slot that no row has. A GPU does it between the steps that it is given."""
-        terms = {site: term.to(self.entries.device) for site, term in terms.items()}
-        self.entries[slot] = self._line(terms)
-        self._terms[slot] = terms
+        terms = _in_one_piece({site: terms[site] for site in self.sites if site in terms}, self.entries.device)
+        line = self._line(terms)
+        with self.lock:
+            self.entries[slot], self._terms[slot] = line, terms
 
     def _line(self, terms: Mapping[Site, Term]) -> Tensor:
         entries = []
@@ -91,6 +94,27 @@ class TermTable:
             (scale_bits,) = struct.unpack("q", struct.pack("d", term.scale))
             entries.append([*addresses, rank, type_code, scale_bits, self.first_outputs[site], site.width])
         return torch.tensor(entries, dtype=torch.int64).view(-1, ENTRY_FIELDS)
+
+
+def _in_one_piece(terms: Mapping[Site, Term], device: torch.device) -> dict[Site, Term]:
+    """Copies them end to end, so that a CPU streams them from huge pages, and an eviction leaves no gaps."""
+    tensors = [tensor for term in terms.values() for tensor in term.tensors if tensor is not None]
+    sizes = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors]
+    if device.type == "cpu" and sum(sizes) >= 2 * HUGE_PAGE_BYTES:
+        memory = HostMapping(sum(sizes)).bytes
+    else:
+        memory = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+    places = iter(memory.split(sizes))
+
+    def moved(tensor: Tensor | None) -> Tensor | None:
+        if tensor is None:
+            return None
+        return next(places)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    return {
+        site: Term(moved(term.down), moved(term.up), term.scale, moved(term.gain), moved(term.shift))
+        for site, term in terms.items()
+    }
 
 
 class RowTerms(NamedTuple):

@@ -104,7 +104,7 @@ def _work(name: str, settings: EngineSettings, placement: Placement) -> None:
         if len(orders.buffers):
             buffers.restore(orders.buffers)
             step = adapted if buffers.has_adapters else bare
-            with adapters.in_use:
+            with adapters.in_use():
                 step(*messages.receive_arguments(orders.arguments, kernels.device))
 
 

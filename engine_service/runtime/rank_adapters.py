@@ -1,7 +1,7 @@
 """Gives adapters to the other ranks. These messages go from thread to thread, beside those of the steps."""
 
 import threading
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import safetensors.torch
@@ -40,9 +40,11 @@ class FollowedAdapters:
 
     def __init__(self) -> None:
         self.table: TermTable | None = None
-        # Held through each step, as this rank may still be in one that the first has finished.
-        self.in_use = threading.Lock()
         self._thread = threading.Thread(target=self._serve, name="adapters", daemon=True)
+
+    def in_use(self) -> AbstractContextManager[object]:
+        """For each step: this rank may still be in one that the first has finished, and whose slots it has freed."""
+        return self.table.lock if self.table else nullcontext()
 
     def prepare(self, model: Model, kernels: Kernels, slots: int) -> None:
         self._sites, self._kernels = find_sites(model, embeds=False), kernels
@@ -66,11 +68,8 @@ class FollowedAdapters:
             return ""
         try:
             tensors = safetensors.torch.load(content)
-            slot, device = int(tensors.pop("slot")), self.table.entries.device
-            terms = place(_changes(tensors), self._sites, self._kernels)
-            terms = {site: term.to(device) for site, term in terms.items()}
-            with self.in_use:
-                self.table.fill(slot, terms)
+            slot = int(tensors.pop("slot"))
+            self.table.fill(slot, place(_changes(tensors), self._sites, self._kernels))
         except Exception as error:
             return first_line(error)
         return ""

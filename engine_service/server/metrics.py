@@ -24,11 +24,13 @@ _GAUGES = {
     "cache_blocks": "The capacity of the KV cache",
     "held_blocks": "Blocks that requests hold",
     "cache_bytes": "The memory that the KV cache occupies",
+    "adapter_bytes": "The memory that the loaded adapters of the folder take",
 }
 _COUNTERS = {
     "steps": "Steps of any model",
     "preemptions": "Times that a request gave up its blocks",
     "restored_blocks": "Blocks that came back from the offloaded tier",
+    "adapter_loads": "Times that an adapter of the folder was loaded",
 }
 
 

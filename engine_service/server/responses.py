@@ -128,7 +128,7 @@ def describe(engine: Engine) -> generation_pb2.GetModelInfoResponse:
 
 
 def read_load(engine: Engine) -> generation_pb2.EngineLoad:
-    resources, scheduler = engine.resources, engine.scheduler
+    resources, scheduler, folder = engine.resources, engine.scheduler, engine.resources.adapters.folder
     return generation_pb2.EngineLoad(
         running_requests=len(scheduler.running),
         waiting_requests=len(scheduler.waiting),
@@ -139,4 +139,6 @@ def read_load(engine: Engine) -> generation_pb2.EngineLoad:
         steps=engine.steps,
         preemptions=scheduler.preemptions,
         restored_blocks=sum(each.pool.restored for each in resources.models),
+        adapter_bytes=folder.nbytes if folder else 0,
+        adapter_loads=folder.loads if folder else 0,
     )

@@ -188,7 +188,7 @@ class GetModelInfoResponse(_message.Message):
     def __init__(self, model: _Optional[str] = ..., is_encoder_decoder: bool = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., modalities: _Optional[_Iterable[_Union[_inputs_pb2.Modality, str]]] = ..., defaults: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., runtime: _Optional[_Mapping[str, str]] = ..., plugins: _Optional[_Iterable[str]] = ..., revision: _Optional[str] = ..., fingerprint: _Optional[str] = ..., deterministic: bool = ..., bos_token_id: _Optional[int] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ..., weights_digest: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ..., task: _Optional[_Union[_embeddings_pb2.ModelTask, str]] = ..., embedding_size: _Optional[int] = ...) -> None: ...
 
 class EngineLoad(_message.Message):
-    __slots__ = ("running_requests", "waiting_requests", "cache_blocks", "held_blocks", "block_tokens", "cache_bytes", "steps", "preemptions", "restored_blocks")
+    __slots__ = ("running_requests", "waiting_requests", "cache_blocks", "held_blocks", "block_tokens", "cache_bytes", "steps", "preemptions", "restored_blocks", "adapter_bytes", "adapter_loads")
     RUNNING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     WAITING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     CACHE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -198,6 +198,8 @@ class EngineLoad(_message.Message):
     STEPS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     RESTORED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_LOADS_FIELD_NUMBER: _ClassVar[int]
     running_requests: int
     waiting_requests: int
     cache_blocks: int
@@ -207,4 +209,6 @@ class EngineLoad(_message.Message):
     steps: int
     preemptions: int
     restored_blocks: int
-    def __init__(self, running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., held_blocks: _Optional[int] = ..., block_tokens: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., steps: _Optional[int] = ..., preemptions: _Optional[int] = ..., restored_blocks: _Optional[int] = ...) -> None: ...
+    adapter_bytes: int
+    adapter_loads: int
+    def __init__(self, running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., cache_blocks: _Optional[int] = ..., held_blocks: _Optional[int] = ..., block_tokens: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., steps: _Optional[int] = ..., preemptions: _Optional[int] = ..., restored_blocks: _Optional[int] = ..., adapter_bytes: _Optional[int] = ..., adapter_loads: _Optional[int] = ...) -> None: ...

@@ -9,10 +9,11 @@ from transformers.pytorch_utils import Conv1D
 
 from engine_service.cache.prompt import Prompt
 from engine_service.cache.sequence_set import SequenceSet
+from engine_service.kernels.reference.kernels import ReferenceKernels
 from engine_service.resources import load_resources
 from engine_service.scheduling.job import Job
 from engine_service.scheduling.plan import Chunk
-from tests.support.adapters import apply_adapter, flags, save_adapter, save_all
+from tests.support.adapters import AdaptedOracle, apply_adapter, flags, save_adapter, save_all
 from tests.support.engines import engine_settings
 from tests.support.oracle import Oracle, assert_equal_to_rounding
 from tests.support.schemes import gptq, save_quantized
@@ -144,3 +145,28 @@ def test_a_gguf_file_whose_stacked_projections_differ_in_form(tmp_path):
     kinds = {"plain": {}, "dora": {"use_dora": True, "target_modules": [*_PROJECTIONS, "embed_tokens", "lm_head"]}}
     adapters = {name: save_adapter(GgufOracle(file).model, tmp_path / name, **kinds[name]) for name in kinds}
     check(file, adapters, lambda: GgufOracle(file), precision="exact")
+
+
+@pytest.mark.parametrize("backend", ["int8", "reference", pytest.param("triton", marks=pytest.mark.slow)])
+def test_other_kernels(tiny, tmp_path, monkeypatch, backend):
+    kinds = {"dora": {"use_dora": True, **_TABLES}, "saved": {"modules_to_save": ["lm_head", "norm"], "bias": "all"}}
+    base, precision = tiny("llama-biased"), "int8" if backend == "int8" else "exact"
+    adapters = save_all(base, tmp_path, kinds)
+    settings = engine_settings(
+        precision=precision, cache_tokens=256, step_tokens=40, eager=True, adapter=flags(adapters)
+    )
+    if backend != "int8":
+        kernels = ReferenceKernels()
+        if backend == "triton":
+            kernels = pytest.importorskip("engine_service.kernels.cuda.kernels").CudaKernels(
+                torch.float32, device="cpu"
+            )
+        monkeypatch.setattr("engine_service.resources.choose_kernels", lambda *_, **__: (kernels, settings.precision))
+    resources, names = load_resources(str(base), settings), ["dora", "", "saved"]
+    for name, logits in zip(names, step_logits(resources, names), strict=True):
+        expected = (AdaptedOracle(base, adapters[name]) if name else Oracle(base)).logits(TOKENS)[3:]
+        if backend == "int8":
+            assert (logits - expected).norm() < 0.1 * expected.norm()
+            assert torch.equal(logits, step_logits(resources, [name])[0])
+        else:
+            assert_equal_to_rounding(logits, expected)

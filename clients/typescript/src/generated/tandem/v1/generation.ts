@@ -184,6 +184,9 @@ export interface EngineLoad {
   steps: number;
   preemptions: number;
   restoredBlocks: number;
+  /** Of --adapter-dir: the memory that its loaded adapters take now, and how many have been loaded since the start. */
+  adapterBytes: number;
+  adapterLoads: number;
 }
 
 function createBaseGenerateRequest(): GenerateRequest {
@@ -1570,6 +1573,8 @@ function createBaseEngineLoad(): EngineLoad {
     steps: 0,
     preemptions: 0,
     restoredBlocks: 0,
+    adapterBytes: 0,
+    adapterLoads: 0,
   };
 }
 
@@ -1601,6 +1606,12 @@ export const EngineLoad: MessageFns<EngineLoad> = {
     }
     if (message.restoredBlocks !== 0) {
       writer.uint32(72).int64(message.restoredBlocks);
+    }
+    if (message.adapterBytes !== 0) {
+      writer.uint32(160).int64(message.adapterBytes);
+    }
+    if (message.adapterLoads !== 0) {
+      writer.uint32(168).int64(message.adapterLoads);
     }
     return writer;
   },
@@ -1690,6 +1701,22 @@ export const EngineLoad: MessageFns<EngineLoad> = {
             message.restoredBlocks = longToNumber(reader.int64());
             continue;
           }
+          case 20: {
+            if (tag !== 160) {
+              break;
+            }
+
+            message.adapterBytes = longToNumber(reader.int64());
+            continue;
+          }
+          case 21: {
+            if (tag !== 168) {
+              break;
+            }
+
+            message.adapterLoads = longToNumber(reader.int64());
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1716,6 +1743,8 @@ export const EngineLoad: MessageFns<EngineLoad> = {
     message.steps = object.steps ?? 0;
     message.preemptions = object.preemptions ?? 0;
     message.restoredBlocks = object.restoredBlocks ?? 0;
+    message.adapterBytes = object.adapterBytes ?? 0;
+    message.adapterLoads = object.adapterLoads ?? 0;
     return message;
   },
 };
