@@ -88,7 +88,7 @@ class ChangeReader:
 
     def _sort(self, tensors: dict[str, Tensor]) -> dict[str, _Module]:
         modules: dict[str, _Module] = {}
-        for stored_name, tensor in tensors.items():
+        for stored_name, tensor in sorted(tensors.items()):
             name = stored_name.removeprefix("base_model.model.")
             if (parts := _TENSOR_NAME.fullmatch(name)) is None:
                 if self._is_as_stored(plain_name(name), tensor):
