@@ -14,10 +14,10 @@ from engine_service.kernels.host_memory import available_host_bytes
 from engine_service.kernels.interface import Kernels, Step
 from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.kernels.quantized import dense
-from engine_service.models.adapters import KernelExperts, OpaqueCall, use_kernels
 from engine_service.models.base import Model, Stack
 from engine_service.models.generic_attention import page_attention
 from engine_service.models.generic_limits import UnservableError, check_configuration, check_inputs
+from engine_service.models.kernel_modules import KernelExperts, OpaqueCall, use_kernels
 from engine_service.weights.reader import Weights
 from tandem.errors import StartupError, first_line
 

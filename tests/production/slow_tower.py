@@ -2,7 +2,7 @@
 
 import time
 
-from engine_service.models.adapters import KernelLinear
+from engine_service.models.kernel_modules import KernelLinear
 
 
 def register(_plugins):

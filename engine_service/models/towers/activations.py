@@ -4,7 +4,7 @@ from torch import nn
 
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.operands import Activation
-from engine_service.models.adapters import KernelLinear
+from engine_service.models.kernel_modules import KernelLinear
 
 # What transformers' feed-forward modules call a projection, and the activation that is all they apply to its result.
 _PAIRS = (("fc1", "activation_fn"), ("linear_fc1", "act_fn"), ("gate_proj", "act_fn"))

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from engine_service.kernels.interface import Kernels
-from engine_service.models.adapters import KernelLinear, use_kernels
 from engine_service.models.base import ImageInput, Stack, Tiles
+from engine_service.models.kernel_modules import KernelLinear, use_kernels
 from engine_service.models.stacks import Decoder
 from engine_service.models.towers import attention
 from engine_service.models.towers.activations import fuse_activations
