@@ -97,7 +97,9 @@ def sample(make, half):
 def widest(make, half):
     """What comes nearest to a small GPU's shared memory."""
     for dtype in (half, torch.float32):
+        name = "deepseek" if dtype == half else "gemma4"
         yield f"gemma3, {dtype}", partial(attention, make(dtype), "gemma3", [300])
+        yield f"{name}, {dtype}", partial(attention, make(dtype), name, [3])
 
 
 def everything(make, half):

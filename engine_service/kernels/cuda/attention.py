@@ -139,7 +139,6 @@ def _attend_split(
         key_starts = pool + (head_start + key % TOKENS * H.padded_dim)[:, None]
         readable = stored[:, None] & (d < V.dim)
         keys = tl.load(key_starts + d, readable, 0).to(q.first.dtype)
-        values = keys if LATENT else tl.load(key_starts + d + TOKENS * H.padded_dim, readable, 0).to(keys.dtype)
         scale_at = (head_start + (1 if LATENT else 2) * TOKENS * H.padded_dim) // 4 + key % TOKENS
 
         scores = tl.dot(q.first, tl.trans(keys), input_precision="ieee")
@@ -167,6 +166,8 @@ def _attend_split(
         total = total * shrink + tl.sum(weights, 1)
         if scales is not None:
             weights *= tl.load(scales + scale_at + (0 if LATENT else TOKENS), stored, 0.0)[None, :]
+        # Only now, so that they can take the keys' place in shared memory.
+        values = keys if LATENT else tl.load(key_starts + d + TOKENS * H.padded_dim, readable, 0).to(keys.dtype)
         mixed = tl.dot(weights.to(keys.dtype), values, mixed * shrink[:, None], input_precision="ieee")
         peak = new_peak
     return Softmax(peak, total, mixed)
@@ -310,7 +311,9 @@ def attend(qkv: Tensor, attention: Attention, rows: PagedRows, launch: Launch) -
         return queries
     group = heads // cache.kv_heads
     tile = tile_queries(group, count, launch)
-    variant, warps, stages = _variant(attention, tile, qkv.element_size(), launch, prepares=prepares)
+    variant, warps, stages = _variant(
+        attention, tile, launch.operand_bytes(qkv.element_size()), launch, prepares=prepares
+    )
     # A tile has at least one row, but in a large step few are that short. Programs go on to any that are left.
     tiles = min(count, count // (tile // group) + SMALL_STEP_ROWS)
     splits, span, programs_a_tile = _splits(count * cache.kv_heads * variant.pieces, launch)
@@ -361,6 +364,8 @@ def _variant(
 
     while other_bytes() + 2 * block_n * key_bytes > launch.shared_bytes and max(block_m, block_n) > 16:
         block_m, block_n = (block_m // 2, block_n) if block_m > block_n else (block_m, block_n // 2)
+    if (block_m + block_n) * query_bytes + _SPARE_SHARED_BYTES > launch.shared_bytes:
+        block_m //= 2
     reach = 0 if attention.distance_bias is None else attention.distance_bias.shape[1] // 2
     variant = Variant(
         *(cache.value_dim, attention.causal, cache.window, float(attention.soft_cap), reach, launch.deterministic),
@@ -371,5 +376,5 @@ def _variant(
 
 
 def _block_for(width: int) -> int:
-    """`tl.dot` takes no side under 16."""
+    """`tl.dot` sums over no fewer than 16 entries."""
     return int(triton.next_power_of_2(max(width, 16)))

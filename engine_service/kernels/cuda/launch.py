@@ -10,6 +10,8 @@ from torch import Tensor
 from engine_service.kernels.cuda.overlap import EARLY_START
 
 _HOPPER_SHARED_BYTES = 227 * 1024
+# No GPU before Ampere has as much, and every later one does.
+_AMPERE_SHARED_BYTES = 99 * 1024
 # No launch may have more sums that are split among programs.
 MOST_SPLIT_SUMS = 2**16
 
@@ -29,6 +31,10 @@ class Launch:
             shared_bytes = shared_bytes or torch.cuda.get_device_properties(device).shared_memory_per_block_optin
         arrivals = torch.zeros(MOST_SPLIT_SUMS, dtype=torch.int32, device=device)
         return Launch(deterministic, shared_bytes or _HOPPER_SHARED_BYTES, arrivals)
+
+    def operand_bytes(self, itemsize: int) -> int:
+        """Of an entry of `tl.dot`. Before Ampere, Triton uses no matrix units, and widens it to float32."""
+        return itemsize if self.shared_bytes >= _AMPERE_SHARED_BYTES else 4
 
     def stages(self, stage_bytes: int, most: int, other_bytes: int = 0) -> int:
         """How many rounds of a loop's loads can be in shared memory at once."""

@@ -138,13 +138,14 @@ def _segment_count(lines: int, inputs: int) -> int:
 
 def choose_tile(rows: int, coding: Coding | None, itemsize: int, launch: Launch) -> Tile:
     """Where the order is fixed, the inputs do not follow the rows."""
+    itemsize = launch.operand_bytes(itemsize)
     if rows <= 256 or itemsize == 4:
         block_m, block_n, warps = 16 if rows <= 16 else 64, 64, 4
     else:
         block_m, block_n, warps = 128, 128, 8
-    # Codes are narrow, so it takes more of them to keep the memory busy.
+    # Codes are narrow, so it takes more of them to keep the memory busy. Without matrix units, registers are short.
     is_deep = coding is not None and itemsize == 2 and (launch.deterministic or block_m < 128)
-    block_k = 128 if is_deep and launch.shared_bytes > 64 * 1024 else 64
+    block_k = 128 if is_deep else 64 if itemsize == 2 else 32
     weight_bytes = block_n * block_k * itemsize
     # Quantized weights may pass through shared memory a second time, once they are widened.
     stage_bytes = block_m * block_k * itemsize + (weight_bytes if coding is None else block_n * block_k * 5 // 4)
@@ -177,7 +178,8 @@ def head_product_kernel(
 
 def by_head(heads: Tensor, weight: Tensor, launch: Launch) -> Tensor:
     """[rows, heads, inputs] times [heads, inputs, outputs], with one tile for any number of rows."""
-    (rows, count, inputs), outputs, block = heads.shape, weight.shape[2], 64
+    (rows, count, inputs), outputs = heads.shape, weight.shape[2]
+    block = 128 // launch.operand_bytes(heads.element_size())
     out = heads.new_empty(rows, count, outputs)
     head_product_kernel[(triton.cdiv(rows, block), triton.cdiv(outputs, block), count)](
         *(heads.contiguous(), out, weight, rows, inputs, outputs, block),

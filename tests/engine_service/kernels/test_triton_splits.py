@@ -61,6 +61,15 @@ def test_attention_has_the_same_bits_in_any_chunk_or_batch(dtype, case):
     assert relative_error(whole, expected) < (3e-6 if dtype == torch.float32 else 1e-2)
 
 
+def test_the_widest_heads_share_a_tile_among_programs_on_the_smallest_gpu():
+    values = {"heads": 12, "kv_heads": 1, "head_dim": 512, "rotates": True, "norms": True}
+    (actual,), (expected,) = (
+        run_attention(each, [4], [[3], [4]], **values)
+        for each in (triton_kernels(shared_bytes=64 * 1024), ReferenceKernels())
+    )
+    assert max(map(relative_error, actual, expected)) < 3e-6
+
+
 @needs_gpu
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("deterministic", [False, True])
