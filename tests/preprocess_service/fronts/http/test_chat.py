@@ -1,8 +1,11 @@
 """Chat completions as agents use them, through the official package."""
 
 import json
+from pathlib import Path
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 
 from tests.support.agents import CALL, COLOGNE, COLOGNE_JSON, CONTEXT, RECITE, Weather, say
@@ -55,6 +58,30 @@ def test_a_schema_applies_after_the_thought(agent):
         model=agent.model, messages=messages, response_format=Weather, extra_body=RECITE
     )
     assert (answer.choices[0].message.reasoning, answer.choices[0].message.parsed) == ("Not JSON.", COLOGNE)
+
+
+def test_the_schemas_that_pydantic_writes_are_enforced(agent):
+    class Record(pydantic.BaseModel):
+        tags: set[int]
+        sizes: dict[Literal["s", "m"], int]
+        path: Path
+        data: bytes
+        key: pydantic.UUID4
+
+    def write(text):
+        form = {"type": "json_schema", "json_schema": {"name": "record", "schema": Record.model_json_schema()}}
+        return chat(agent, say(text), RECITE, response_format=form, max_tokens=150).choices[0].message.content
+
+    key = "12345678-1234-4234-8234-123456789abc"
+    good = json.dumps({"tags": [1, 2], "sizes": {"s": 1}, "path": "a/b", "data": "x", "key": key})
+    assert write(good) == good
+    assert '"xl"' not in write(good.replace('"s"', '"xl"'))
+    assert "-1234-1234-" not in write(good.replace("-4234-", "-1234-"))
+
+
+@pytest.mark.parametrize("constraint", [{"choices": list(map(str, range(2001)))}, {"gbnf": "root ::= [0-9]{1,4}"}])
+def test_other_constraints(agent, constraint):
+    assert chat(agent, say("2000 or so"), RECITE | constraint).choices[0].message.content == "2000"
 
 
 def test_any_history_reaches_the_template(puppet):

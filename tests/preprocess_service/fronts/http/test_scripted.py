@@ -19,6 +19,7 @@ from tandem_client.loadtest import Plan, run
 from tests.preprocess_service import helpers
 from tests.preprocess_service.scripted_engine import scripted_front
 from tests.support import services
+from tests.support.agents import with_clients
 from tests.support.fronts import announced
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -56,6 +57,27 @@ def test_an_image_reaches_the_engine_as_it_does_over_grpc(guarded):
     assert by_http.prompt_token_ids == by_grpc.prompt_token_ids
     assert by_http.multi_modal_data[0].features == by_grpc.multi_modal_data[0].features
     assert by_http.cache_salt == by_grpc.cache_salt != ""
+
+
+def test_every_dialect_shows_the_model_the_same_image(guarded):
+    guarded.engine.reset()
+    Image.new("RGB", (40, 30), "blue").save(file := io.BytesIO(), "PNG")
+    data = base64.b64encode(file.getvalue()).decode()
+    url, source = f"data:image/png;base64,{data}", {"type": "base64", "media_type": "image/png", "data": data}
+    server = with_clients(guarded, "scripted")
+    options = {"model": "scripted", "extra_body": {"mm_processor_kwargs": {"do_image_splitting": False}}}
+
+    def ask(image, kind="text"):
+        return [{"role": "user", "content": [{"type": kind, "text": "What?"}, image]}]
+
+    chat(server.openai, messages=ask({"type": "image_url", "image_url": {"url": url}}), **options)
+    server.openai.responses.create(input=ask({"type": "input_image", "image_url": url}, "input_text"), **options)
+    server.anthropic.messages.create(messages=ask({"type": "image", "source": source}), max_tokens=5, **options)
+    first, *others = (guarded.engine.next().request.inputs.decoder_only for _ in range(3))
+    assert first.multi_modal_data and others == [first, first]
+    with pytest.raises(openai.BadRequestError) as caught:
+        server.openai.responses.create(input=ask({"type": "input_image", "image_url": url[:40] + "AA"}), **options)
+    assert caught.value.param == "input[0].content[1].image_url"
 
 
 def test_keys_and_the_size_limit(guarded):
