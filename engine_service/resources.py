@@ -114,9 +114,9 @@ def _load_resources(model_name: str, settings: EngineSettings, wait_for_neighbou
         drafting = _load(draft_checkpoint, open_weights(draft_checkpoint), kernels, precision, Shard())
     all_loaded = [each for each in (loaded, drafting) if each]
     if settings.deterministic:
-        for each in all_loaded:
-            if reason := _why_batch_matters(each.model, kernels, settings):
-                raise StartupError(f"--deterministic cannot hold for {each.checkpoint.name}: {reason}")
+        for one in all_loaded:
+            if reason := _why_batch_matters(one.model, kernels, settings):
+                raise StartupError(f"--deterministic cannot hold for {one.checkpoint.name}: {reason}")
     layouts = [kv_layout(each.model, kernels, settings) for each in all_loaded]
     step_bytes = 0
     if kernels.device.type == "cuda":

@@ -2,7 +2,7 @@
 
 import struct
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ _TYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 def in_panels(matrix: Tensor) -> Tensor:
     """[outputs, inputs] as [panels, inputs, PANEL], which a kernel reads as one stream."""
-    return F.pad(matrix, (0, 0, 0, -len(matrix) % PANEL)).unflatten(0, (-1, PANEL)).mT.contiguous()
+    return F.pad(matrix, (0, 0, 0, -len(matrix) % PANEL)).reshape(-1, PANEL, matrix.shape[1]).mT.contiguous()
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _in_one_piece(terms: Mapping[Site, Term], device: torch.device) -> dict[Site
         memory = HostMapping(sum(sizes)).bytes
     else:
         memory = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
-    places = iter(memory.split(sizes))
+    places: Iterator[Tensor] = iter(memory.split(sizes))
 
     def moved(tensor: Tensor | None) -> Tensor | None:
         if tensor is None:

@@ -122,7 +122,7 @@ def describe(engine: Engine) -> generation_pb2.GetModelInfoResponse:
         bos_token_id=resources.bos_token_id,
         load=read_load(engine),
         weights_digest=resources.weights_digest,
-        task=model.pooler and ("MODEL_TASK_RERANK" if model.pooler.reranks else "MODEL_TASK_EMBED"),
+        task=("MODEL_TASK_RERANK" if model.pooler.reranks else "MODEL_TASK_EMBED") if model.pooler else None,
         embedding_size=model.pooler.width if model.pooler and not model.pooler.reranks else 0,
     )
 

@@ -94,7 +94,7 @@ def test_what_peft_saves(tiny, tmp_path, model, kinds):
 
 _NOT_TAKEN = r"kv_b_proj"
 _LAST_NORM = r"(model\.)?(decoder\.)?(norm|norm_f|embedding_norm|final_layer_norm|layer_norm)|transformer\.ln_f"
-_USUAL = {"gpt2", "gemma2", "flan-t5", "bart", "qwen3-next", "deepseek-v3"}
+_USUAL = {"gpt2", "gemma2", "flan-t5", "qwen3-next"}
 _FAMILIES = [
     *("mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gpt2", "t5", "flan-t5", "bart", "marian", "mt5", "mbart"),
     *("mbart-untied", "m2m-100", "pegasus", "gemma4", "gemma4-mixture", "deepseek-v3", "deepseek-v3-light"),

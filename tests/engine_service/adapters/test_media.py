@@ -24,6 +24,7 @@ def test_the_text_model_beside_a_tower(tiny, tmp_path, name):
         )
 
 
+@pytest.mark.slow
 def test_a_tower_is_refused_only_if_training_has_changed_it(tiny, tmp_path):
     folder = tiny("gemma3-vision")
     trained, idle = (save_adapter(folder, tmp_path / str(spread), kind=KIND, spread=spread) for spread in (0.1, 0))

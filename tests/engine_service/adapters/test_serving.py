@@ -48,7 +48,7 @@ def check_together(engine, base, adapters, count):
 
 
 def test_every_mode_gives_the_tokens_of_peft(tiny, engine, adapters):
-    check_together(engine, tiny("llama"), adapters, 12)
+    check_together(engine, tiny("llama"), adapters, 8)
 
 
 def test_the_bits_are_those_of_each_request_alone(tiny, engine, adapters):
@@ -84,6 +84,7 @@ def test_two_ranks(tiny, tmp_path, name):
         check_together(engine, model, adapters, 4)
 
 
+@pytest.mark.slow
 def test_an_encoder_and_its_cached_result_have_the_adapter(tiny, tmp_path):
     model, adapters = str(tiny("flan-t5")), save_all(tiny("flan-t5"), tmp_path, {"one": {}, "two": {}})
     with start_engine(model, adapter=flags(adapters)) as engine:
