@@ -13,6 +13,7 @@ import grpc
 from typer import Argument, Option
 
 from tandem.text_files import decode_text
+from tandem.values import is_array
 from tandem_cli.call_flags import Connection, Decoding
 from tandem_cli.terminal import fail, printable
 
@@ -180,6 +181,7 @@ def _print_json(record: Any) -> None:
 
 
 def _jsonable(value: Any) -> Any:
+    value = value.tolist() if is_array(value) else value
     if isinstance(value, dict):
         return {key: _jsonable(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

@@ -27,6 +27,8 @@ class Lane:
     # For a decoder: the lanes that fill its cross-attention tables, from a prompt and from an encoder's result.
     encoder: "Lane | None" = None
     projector: "Lane | None" = None
+    # The same stack again, for sequences whose hidden states or attention weights are wanted.
+    tapped: "Lane | None" = None
 
     def least_blocks(self, length: int) -> int:
         """The fewest blocks in which a sequence can reach this length."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from engine_service.cache.prompt import Adapter, Prompt
 from engine_service.intake.inputs import PromptReader
+from engine_service.intake.internals import InternalsIntake, asks_for_internals
 from engine_service.intake.layout import read_layout
 from engine_service.intake.pooling import accept_pooling
 from engine_service.loop.task import Task
@@ -23,6 +24,7 @@ from engine_service.strategies.sample import sample
 from tandem.errors import FieldError
 from tandem.options.codec import read_config
 from tandem.options.table import Range
+from tandem.settings.listen import ListenSettings
 from tandem.v1.engine_pb2 import EngineRequest
 from tandem.v1.inputs_pb2 import ProcessorInputs
 
@@ -37,8 +39,11 @@ _LIGHT_REQUEST_BYTES = 16 * 1024
 
 
 class Intake:
-    def __init__(self, resources: Resources) -> None:
+    def __init__(
+        self, resources: Resources, max_answer_bytes: int = ListenSettings.max_unread_megabytes * 2**20
+    ) -> None:
         self._resources, self._prompts = resources, PromptReader(resources)
+        self._internals = InternalsIntake(resources, max_answer_bytes)
 
     @staticmethod
     def is_light(message: EngineRequest) -> bool:
@@ -79,6 +84,8 @@ class Intake:
         _ = request.rules
         if resources.speech is not None:
             strategy = Transcriber(resources.speech, request, strategy)
+        if asks_for_internals(message.output):
+            return self._internals.accept(message.output, request, strategy, submission)
         return Task(request, strategy, submission)
 
     def _read(self, inputs: ProcessorInputs, field: str, options: Options, adapter: Adapter | None) -> Prompt:
@@ -89,9 +96,6 @@ class Intake:
         return self._prompts.read(inputs, field, options, adapter)
 
     def _output_options(self, message: EngineRequest, prompt: Prompt) -> OutputOptions:
-        for name in ("output_hidden_states", "output_attentions"):
-            if message.output.HasField(name):
-                raise FieldError(f"output.{name}", "is not served")
         # The other fields are the preprocessor's.
         given = {field.name: value for field, value in message.output.ListFields()}
         options = OutputOptions(**{name: value for name, value in given.items() if hasattr(OutputOptions, name)})

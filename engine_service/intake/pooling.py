@@ -24,9 +24,9 @@ def accept_pooling(message: EngineRequest, resources: Resources, reader: PromptR
     if not message.HasField("pooling"):
         problem = f"is not set; {name} only {'reranks' if pooler.reranks else 'embeds'}"
         raise FieldError("pooling", problem, grpc.StatusCode.FAILED_PRECONDITION)
-    for field, _ in message.ListFields():
-        if field.name in _FOR_GENERATION:
-            raise FieldError(field.name, "is set beside pooling, which generates nothing")
+    for given, _ in message.ListFields():
+        if given.name in _FOR_GENERATION:
+            raise FieldError(given.name, "is set beside pooling, which generates nothing")
     if not message.pooling.inputs:
         raise FieldError("pooling.inputs", "is empty; it needs at least 1 input")
     # Each of an encoder's rows depends on the whole input, so there is no prefix to keep.

@@ -40,6 +40,7 @@ class Engine:
         self.scheduler: Scheduler[Task] = Scheduler(resources.main.lane)
         self.steps = 0
         self._runners = {lane: runner for model in resources.models for lane, runner in model.runners.items()}
+        self._runners |= resources.main.tapped_runners
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._tasks: set[Task] = set()
         # The tasks that have logits, and wait for tokens to be selected from them.

@@ -1,6 +1,7 @@
 """One request inside the engine: its strategy in progress, and what is to be reported of it."""
 
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,15 @@ from engine_service.strategies.scoring import score_prompt
 from tandem.errors import RequestError
 
 
+class LayerValues(NamedTuple):
+    # None for the encoder's.
+    output: int | None
+    # Of the answer or its output, such as "hidden_states".
+    field: str
+    layer: int
+    values: NDArray[Any]
+
+
 class Summary(NamedTuple):
     options: Options
     usage: Usage
@@ -26,6 +36,7 @@ class Summary(NamedTuple):
     decode_seconds: float
     # Of a PoolingTask: a row for each of its prompts.
     pooled: NDArray[Any] | None = None
+    internals: Sequence[LayerValues] = ()
 
 
 class Report(NamedTuple):

@@ -15,6 +15,9 @@ from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.models.pooling import Pooler
 from tandem.checkpoint import MAX_PICTURE_TOKENS
 
+# Is shown each of transformers' `hidden_states` and its index. It must copy what it keeps.
+Watch = Callable[[int, Tensor], None]
+
 
 class Stack(ABC):
     """A decoder or an encoder: everything between a step's tokens and its results."""
@@ -50,6 +53,15 @@ class Stack(ABC):
     @abstractmethod
     def forward(self, ops: Kernels, hidden: Tensor, rows: PagedRows) -> Tensor:
         """An encoder leaves its result in the rows' blocks, as the keys and values of cross-attention."""
+
+    @property
+    def layer_count(self) -> int:
+        """As its configuration counts them."""
+        raise NotImplementedError
+
+    def forward_watched(self, ops: Kernels, hidden: Tensor, rows: PagedRows, watch: Watch) -> Tensor:
+        """As `forward`, but it cannot be compiled."""
+        raise NotImplementedError
 
     def dry_run(self) -> DryRun:
         """The result says what its layers remember. Raises ValueError if its shapes disagree."""

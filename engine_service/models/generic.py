@@ -14,7 +14,7 @@ from engine_service.kernels.host_memory import available_host_bytes
 from engine_service.kernels.interface import Kernels, Step
 from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.kernels.quantized import dense
-from engine_service.models.base import Model, Stack
+from engine_service.models.base import Model, Stack, Watch
 from engine_service.models.generic_attention import page_attention
 from engine_service.models.generic_limits import UnservableError, check_configuration, check_inputs
 from engine_service.models.kernel_modules import KernelExperts, OpaqueCall, use_kernels
@@ -72,6 +72,22 @@ class GenericDecoder(Stack):
     def forward(self, ops: Kernels, hidden: Tensor, rows: PagedRows) -> Tensor:
         self._rows = rows
         return self._run_body(hidden, rows.positions.long())
+
+    @property
+    def layer_count(self) -> int:
+        return int(self._body.config.num_hidden_layers)
+
+    def forward_watched(self, ops: Kernels, hidden: Tensor, rows: PagedRows, watch: Watch) -> Tensor:
+        own, self._kernels, self._rows = self._kernels, ops, rows
+        try:
+            inputs = {"inputs_embeds": hidden[None], "position_ids": rows.positions.long()[None]}
+            result = self._body(**inputs, use_cache=False, output_hidden_states=True)
+        finally:
+            self._kernels = own
+        for layer, states in zip(range(self.layer_count + 1), result.hidden_states, strict=True):
+            watch(layer, states[0])
+        last: Tensor = result[0][0]
+        return last
 
     def logits(self, ops: Kernels, hidden: Tensor) -> Tensor:
         logits: Tensor = self._head(inputs_embeds=hidden[None]).logits[0]

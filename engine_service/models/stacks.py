@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, Self, cast
 
 import torch
 from numpy.typing import NDArray
@@ -15,13 +15,29 @@ from engine_service.kernels.layout import LayerCache
 from engine_service.kernels.operands import Activation, Linear, Norm
 from engine_service.kernels.paging import PagedRows
 from engine_service.kernels.quantized import Matrix, dense
-from engine_service.models.base import Stack
+from engine_service.models.base import Stack, Watch
 from engine_service.weights.reader import Weights, as_embedding_of
 
 
 class Block(Protocol):
     def forward(self, ops: Kernels, x: Tensor, rows: PagedRows) -> Tensor:
         """It is recorded once, so it may compute only through `ops`, and may not look at any value."""
+
+
+@dataclass
+class _WatchedBlock:
+    block: Any
+    # State 0 is what enters the block. Any other is what leaves it.
+    state: int
+    watch: Watch
+
+    def forward(self, ops: Kernels, x: Tensor, *others: Any) -> Tensor:
+        if self.state == 0:
+            self.watch(0, x)
+        x = self.block.forward(ops, x, *others)
+        if self.state > 0:
+            self.watch(self.state, x)
+        return x
 
 
 @dataclass(kw_only=True)
@@ -34,13 +50,16 @@ class BlockStack(Stack):
     positions: Tensor | None = None
     first_norm: Norm | None = None
     blocks: Sequence[Block] = ()
+    # How they make up the layers of its configuration, after any that belong to the embedding.
+    blocks_a_layer: int = 1
+    leading_blocks: int = 0
     last_norm: Norm | None = None
     # A factor of the head's that has been folded into `last_norm`.
     last_norm_scale: float = 1.0
     media_tower: Callable[[NDArray[Any]], Tensor] | None = None
 
     def last_hidden_state(self, ops: Kernels, hidden: Tensor) -> Tensor:
-        """Of rows that have left the last block, as transformers gives it."""
+        """Of what `forward` returns, as transformers gives it."""
         return hidden if self.last_norm is None else ops.normalize(hidden, self.last_norm) / self.last_norm_scale
 
     def embed(self, ids: Tensor) -> Tensor:
@@ -61,6 +80,23 @@ class BlockStack(Stack):
         for block in self.blocks:
             hidden = block.forward(ops, hidden, rows)
         return hidden
+
+    @property
+    def layer_count(self) -> int:
+        return (len(self.blocks) - self.leading_blocks) // self.blocks_a_layer
+
+    def forward_watched(self, ops: Kernels, hidden: Tensor, rows: PagedRows, watch: Watch) -> Tensor:
+        hidden = self.with_watched_blocks(watch).forward(ops, hidden, rows)
+        watch(self.layer_count, self.last_hidden_state(ops, hidden))
+        return hidden
+
+    def with_watched_blocks(self, watch: Watch) -> Self:
+        """They show every state but the last."""
+        blocks = list(self.blocks)
+        for state in range(self.layer_count):
+            at = self.leading_blocks + max(state * self.blocks_a_layer - 1, 0)
+            blocks[at] = _WatchedBlock(blocks[at], state, watch)
+        return dataclasses.replace(self, blocks=blocks)
 
 
 @dataclass(kw_only=True)
@@ -122,6 +158,9 @@ class Encoder(BlockStack):
             hidden = ops.normalize(hidden, self.last_norm)
         for cache, projection in self.key_value_projections.items():
             ops.store_kv(ops.linear(hidden, projection), cache, rows)
+        return hidden
+
+    def last_hidden_state(self, ops: Kernels, hidden: Tensor) -> Tensor:
         return hidden
 
     def projector(self) -> "Encoder":

@@ -1,6 +1,8 @@
 """A loaded model with its cache and its runners, ready for steps."""
 
+import dataclasses
 import itertools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from engine_service.cache.pool import BLOCK_TOKENS, BlockPool, blocks_for
 from engine_service.cache.prompt import Adapter, Prompt
 from engine_service.cache.sequence_set import SequenceSet
 from engine_service.kernels.adapted import with_adapters
-from engine_service.kernels.interface import Kernels
+from engine_service.kernels.interface import Kernels, Step
 from engine_service.kernels.paging import RowBuffers
 from engine_service.kernels.terms import TermTable
 from engine_service.models.base import Model, Stack
@@ -20,6 +22,7 @@ from engine_service.runtime.capacity import kv_layout, make_storage
 from engine_service.runtime.parallel import Followers
 from engine_service.runtime.runner import Runner
 from engine_service.runtime.step_size import step_size
+from engine_service.runtime.tapping import TappedRunner
 from engine_service.scheduling.job import Job
 from engine_service.scheduling.plan import Chunk
 from tandem.checkpoint import Checkpoint
@@ -44,6 +47,7 @@ class ModelRuntime:
         self.storage = make_storage(settings, self.layout, cache_tokens, kernels.device, is_split=followers is not None)
         self.pool = BlockPool(len(self.storage.blocks), followers.mirrored(self.storage) if followers else self.storage)
         self.runners: dict[Lane, Runner | EitherRunner] = {}
+        self.tapped_runners: dict[Lane, Runner | EitherRunner] = {}
         self._terms = terms
 
         size = step_size(checkpoint, model, settings, kernels.device)
@@ -65,6 +69,8 @@ class ModelRuntime:
             self.lane.projector = Lane(self.pool, step_rows, source_context, indivisible=True)
             self._add_runner(self.lane.encoder, model.encoder, rows, rows)
             self._add_runner(self.lane.projector, model.projector, rows, rows)
+            assert self.lane.tapped is not None
+            self.lane.tapped.encoder, self.lane.tapped.projector = self.lane.encoder.tapped, self.lane.projector.tapped
 
     @property
     def held_tokens(self) -> int:
@@ -123,10 +129,15 @@ class ModelRuntime:
         buffers = RowBuffers(self.layout, self.storage.blocks, max_rows, max_table_entries)
         if self._followers:
             self._followers.connect(self.cache_tokens, buffers)
-        bare = self.runners[lane] = self._runner(lane, stack, self.kernels, buffers)
-        if self._terms is not None:
-            adapted = with_adapters(self.kernels, self._terms, buffers)
-            self.runners[lane] = EitherRunner(bare, self._runner(lane, stack.with_kernels(adapted), adapted, buffers))
+        adapted = None if self._terms is None else with_adapters(self.kernels, self._terms, buffers)
+
+        def either(make: Callable[..., Runner], lane: Lane) -> Runner | EitherRunner:
+            bare = make(lane, stack, self.kernels, buffers)
+            return EitherRunner(bare, make(lane, stack.with_kernels(adapted), adapted, buffers)) if adapted else bare
+
+        self.runners[lane] = either(self._runner, lane)
+        lane.tapped = dataclasses.replace(lane)
+        self.tapped_runners[lane.tapped] = either(self._tapped_runner, lane.tapped)
 
     def _runner(self, lane: Lane, stack: Stack, kernels: Kernels, buffers: RowBuffers) -> Runner:
         if self._eager:
@@ -139,3 +150,9 @@ class ModelRuntime:
         if isinstance(stack, Decoder) and not (self._eager or self._followers or self.model.pooler):
             runner.record_decoding()
         return runner
+
+    def _tapped_runner(self, lane: Lane, stack: Stack, kernels: Kernels, buffers: RowBuffers) -> Runner:
+        def on_all_ranks(step: Step) -> Step:
+            return self._followers.lead(step, buffers) if self._followers else step
+
+        return TappedRunner(stack, kernels, lane, buffers, on_all_ranks)

@@ -96,10 +96,17 @@ def _add_summary(response: pb.GenerateResponse, summary: Summary) -> None:
     response.timings.queue_seconds = summary.queue_seconds
     response.timings.prefill_seconds = summary.prefill_seconds
     response.timings.decode_seconds = summary.decode_seconds
+    for index, name, layer, values in summary.internals:
+        owner: Any = response if index is None else _output_at(response, index)
+        getattr(owner, name).add(layer=layer, values=encode_tensor(values))
     if summary.pooled is not None:
         return response.pooled.CopyFrom(encode_tensor(summary.pooled))
     response.mode = getattr(pb, f"DECODING_MODE_{summary.options.mode.name}")
     response.config.CopyFrom(write_config(vars(summary.options)))
+
+
+def _output_at(response: pb.GenerateResponse, index: int) -> pb.Output:
+    return next((each for each in response.outputs if each.index == index), None) or response.outputs.add(index=index)
 
 
 def describe(engine: Engine) -> generation_pb2.GetModelInfoResponse:

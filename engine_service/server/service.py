@@ -28,7 +28,7 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
         self.shared = Shared(
             server,
             self.engine,
-            Intake(resources),
+            Intake(resources, server.listen.max_unread_megabytes * 2**20),
             intake_threads=ThreadPoolExecutor(_INTAKE_THREADS, "intake"),
             metrics=EngineMetrics(self.engine, server) if server.metrics_address else None,
             pieces=resources.host.vocabulary.pieces,

@@ -20,6 +20,8 @@ from tandem.v1 import engine_pb2 as pb
 
 # A caller that submits without reading is itself no longer read, once this many answers wait for it.
 _MAX_UNSENT_ANSWERS = 16384
+# Past this a message takes no further answer, since protobuf cannot hold 2 GB.
+_MESSAGE_BYTES = 16 * 2**20
 
 
 @dataclass
@@ -118,15 +120,23 @@ class Session:
             if submission.unsent_bytes > self._max_unsent_bytes:
                 return self._overflow(submission)
         if report.summary is not None:
+            # Intake has seen to it that these are within the limit.
+            submission.unsent_bytes += sum(each.values.nbytes for each in report.summary.internals)
             self._complete(submission, report.summary)
 
     async def take(self) -> pb.ConnectResponse:
-        """Waits for news, and returns all of it as one message."""
+        """Waits for news, and returns it as one message: all of it, unless it is very large."""
         await self.changed.wait()
         self.changed.clear()
         message = pb.ConnectResponse()
         submissions, self._unsent = self._unsent, []
-        for submission in submissions:
+        size = 0
+        for at, submission in enumerate(submissions):
+            if size > _MESSAGE_BYTES:
+                self._unsent = submissions[at:]
+                self.changed.set()
+                break
+            size += submission.unsent_bytes
             try:
                 self._write_unsent(message, submission)
             except Exception as error:

@@ -31,8 +31,8 @@ class Transcriber:
         self._is_encoded = source.is_encoded
         self._frames = speech.window_frames if source.is_encoded else source.spans[0].data.shape[1]
         self._is_long = self._frames > speech.window_frames
-        self._timestamps = wanted.return_timestamps or self._is_long
-        if self._timestamps and request.options.num_return_sequences > 1:
+        self.has_timestamps = wanted.return_timestamps or self._is_long
+        if self.has_timestamps and request.options.num_return_sequences > 1:
             problem = "must be 1 with timestamps, which audio longer than one window needs"
             raise FieldError("config.num_return_sequences", f"got {request.options.num_return_sequences}; {problem}")
         if request.output_options.prompt_logprobs is not None:
@@ -51,16 +51,21 @@ class Transcriber:
         request.output(0).delta().language = language
         request.usage.prompt_tokens = 0
 
-        head = [start, *self._speech.control_tokens(language, translate=self._translate, timestamps=self._timestamps)]
+        head = [
+            start,
+            *self._speech.control_tokens(language, translate=self._translate, timestamps=self.has_timestamps),
+        ]
         tokens = [start, *prefix] if self._speech.has_controls(prefix) else [*head, *prefix]
         first = self._part(request, window, tokens, 0)
         first.draws = request.draws
-        if self._timestamps:
+        if self.has_timestamps:
             yield from self._decode_segments(request, first, head, language)
             return
         # One window and nothing to take back, so its tokens stream as they come.
         first.outputs, first.unsent = request.outputs, request.unsent
         yield from self._decode(request, first)
+        # What the outputs follow, should they be run again for their hidden states.
+        request.prompt = first.prompt
         for output in request.outputs.values():
             output.delta().language = language
 
@@ -121,7 +126,7 @@ class Transcriber:
             lengths=Lengths(least, most, most),
             negative=negative,
         )
-        if self._timestamps:
+        if self.has_timestamps:
             end_of_text = min(options.eos_token_id or (request.prompt.tokens[0] - 1,))
             speech = self._speech
             rules = TimestampRules(len(tokens), end_of_text, speech.no_timestamps, speech.latest_first_timestamp)

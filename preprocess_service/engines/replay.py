@@ -46,12 +46,15 @@ class _SentOutput:
         if output.finish_reason and not self.is_repeated:
             raise _diverged()
         has_content = any((output.token_ids, output.text_bytes, output.logprobs, output.segments, output.language))
+        # They come with the last message alone, which may follow the output's end.
+        has_internals = bool(output.hidden_states or output.attentions)
         if not self._finish_reason:
-            return has_content or bool(output.finish_reason)
+            return has_content or has_internals or bool(output.finish_reason)
         # The caller has seen this output end.
         if has_content or output.finish_reason not in (FINISH_REASON_UNSPECIFIED, self._finish_reason):
             raise _diverged()
-        return False
+        output.finish_reason = FINISH_REASON_UNSPECIFIED
+        return has_internals
 
     def _drop_repeated(self, output: Output) -> None:
         tokens = min(len(output.token_ids), len(self._tokens))

@@ -25,6 +25,7 @@ class Sentence(NamedTuple):
 @dataclass
 class Sentences:
     items: list[Sentence] = field(default_factory=list)
+    tokens: int = 0
     truncated_tokens: int = 0
     # How many first tokens of each are a prompt that is not pooled.
     unpooled_tokens: int = 0
@@ -59,10 +60,11 @@ class _Frame:
 class SentenceReader:
     """Safe to call from many threads."""
 
-    def __init__(self, checkpoint: Checkpoint, model: SentenceModel, tokenizer: Any, max_characters: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, model: SentenceModel, tokenizer: Any, call_limit: int) -> None:
+        """`call_limit` bounds both the characters and the tokens of one call."""
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise StartupError(f"{checkpoint.name} cannot be served: to embed or rerank it needs a tokenizer.json")
-        self._model, self._max_characters = model, max_characters
+        self._model, self._call_limit = model, call_limit
         self._vocab_size, self._context = checkpoint.text_config.vocab_size, checkpoint.context_length
         self._max_length = min(model.max_length or tokenizer.model_max_length, self._context)
         self._keeps_end = tokenizer.truncation_side == "left"
@@ -80,7 +82,7 @@ class SentenceReader:
         options, result = request.options, Sentences()
         prompt, room = self._prompt(options), self._room(options)
         given = {f"inputs[{index}]": each for index, each in enumerate(request.inputs)}
-        texts = self._ids({at: prompt + each.text for at, each in given.items() if each.HasField("text")})
+        texts = self._ids({at: each.text for at, each in given.items() if each.HasField("text")}, prompt)
         for at, each in given.items():
             if each.HasField("text"):
                 (ids,) = self._fit([texts[at]], room, options, at, result)
@@ -105,7 +107,7 @@ class SentenceReader:
         room, most = self._room(options), None
         if request.HasField("max_document_tokens") and (most := request.max_document_tokens) < 1:
             raise FieldError("max_document_tokens", f"got {most}; must be at least 1")
-        query = self._ids({"query": self._prompt(options) + request.query})["query"]
+        query = self._ids({"query": request.query}, self._prompt(options))["query"]
         documents = self._ids({f"documents[{index}]": text for index, text in enumerate(request.documents)})
         for at, whole in documents.items():
             document = whole[:most]
@@ -134,18 +136,18 @@ class SentenceReader:
             raise FieldError("options.max_length", problem)
         return Room(options.max_length, "which is max_length")
 
-    def _ids(self, texts: dict[str, str]) -> dict[str, list[int]]:
+    def _ids(self, texts: dict[str, str], prompt: str = "") -> dict[str, list[int]]:
         """By their fields."""
         batches: list[list[str]] = [[]]
         total = 0
         for at, text in texts.items():
-            total += len(text)
-            if total > self._max_characters:
-                problem = f"brings the texts to {total} characters; at most {self._max_characters} are allowed"
+            total += len(prompt) + len(text)
+            if total > self._call_limit:
+                problem = f"brings the texts to {total} characters; at most {self._call_limit} are allowed"
                 raise FieldError(at, f"{problem}, even if they are cut")
             if total > len(batches) * _CHARACTERS_AT_ONCE:
                 batches.append([])
-            batches[-1].append(text)
+            batches[-1].append(prompt + text)
         encode = self._tokenizer.encode_batch_fast
         found = [each.ids for batch in batches for each in encode(batch, add_special_tokens=False)]
         return dict(zip(texts, found, strict=True))
@@ -167,6 +169,10 @@ class SentenceReader:
             raise FieldError(at, "makes no token; an input needs at least 1")
         # A tokenizer can have added tokens that the model has no embedding for.
         check_range(sentence.ids, self._vocab_size, at)
+        # A query counts once for each document.
+        result.tokens += len(sentence.ids)
+        if result.tokens > self._call_limit:
+            raise FieldError(at, f"brings the call to {result.tokens} tokens; at most {self._call_limit} are allowed")
         result.items.append(sentence)
 
 

@@ -9,6 +9,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, Protocol
 
+import numpy as np
 from grpc import StatusCode
 
 from tandem.errors import RequestError, first_line
@@ -171,6 +172,7 @@ class NativeLines:
             del first["reasoning"]
         outputs = result.outputs if len(result.outputs) > 1 else None
         rest = _plain({"outputs": outputs, "prompt_logprobs": result.prompt_logprobs, "usage": result.usage})
+        rest |= _plain({name: getattr(result, name) for name in ("encoder_hidden_states", "encoder_attentions")})
         return _finished(line, first | rest | {"model": request.model})
 
     def failure(self, line: Line, error: RequestError) -> Json:
@@ -188,11 +190,14 @@ def _finite(value: Json) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON, without what is absent or an empty list."""
+    """As JSON, without what is absent or empty."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
     if is_dataclass(value):
         value = {name: getattr(value, name) for name in value.__dataclass_fields__}
     if isinstance(value, dict):
-        return {name: _plain(each) for name, each in value.items() if each is not None and each != []}
+        plain = {name: _plain(each) for name, each in value.items()}
+        return {name: each for name, each in plain.items() if value[name] is not None and each not in ([], {})}
     if isinstance(value, list):
         return value if value and type(value[0]) is int else [_plain(each) for each in value]
     if isinstance(value, bytes):

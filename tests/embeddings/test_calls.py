@@ -68,6 +68,7 @@ def test_info(embedding, reranking):
         (["a"] * 4000, {}, "inputs: .* an answer may take 1048576"),
         (["a", "dog " * 47], {"truncate": False}, r"inputs\[1\]: got 49 tokens; at most 48"),
         (["a", "a" * 8_000_000], {}, r"inputs\[1\]: .* at most 8000000"),
+        (["a"] * 3000, {"prompt": "a" * 3_000_000}, r"inputs\[2\]: .* at most 8000000"),
         (["a", [5] * 49], {}, r"inputs\[1\]: got 49 tokens"),
         (["a", [5, 40]], {}, r"inputs\[1\]\[1\]: got 40"),
         (["a", []], {}, r"inputs\[1\]: makes no token"),

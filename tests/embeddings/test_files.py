@@ -9,7 +9,7 @@ import transformers
 
 from preprocess_service.prompts.sentences import SentenceReader
 from tandem.checkpoint import find_checkpoint
-from tandem.errors import StartupError
+from tandem.errors import FieldError, StartupError
 from tandem.sentence_files import read_sentence_model
 from tandem.v1.embeddings_pb2 import EmbedRequest, RerankRequest
 from tests.support.sentence_models import as_embedder, embedder, save_encoder, save_reranker, texts, word_tokenizer
@@ -73,6 +73,12 @@ def test_pairs_are_cut_as_the_tokenizer_cuts_them(tmp_path, model_type, side):
         ((ids, types),) = ours.for_reranking(request).items
         expected = tokenizer(query, document, truncation="longest_first", max_length=length)
         assert (ids, types) == (expected["input_ids"], expected.get("token_type_ids", []))
+
+
+def test_a_query_counts_towards_the_limit_with_each_document(tmp_path):
+    request = RerankRequest(query="dog " * 296, documents=["a"] * 4000)
+    with pytest.raises(FieldError, match=r"documents\[3333\]: brings the call to 1000200 tokens"):
+        reader(save_reranker(tmp_path, "bert")).for_reranking(request)
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,12 @@ def replayed(sent, second):
     return [message for message in second if replay.trim(message, message is second[-1])]
 
 
+def test_hidden_states_follow_an_output_that_the_caller_has_seen_end():
+    ended, states = {"token_ids": [5]} | DONE, {"hidden_states": [{"layer": 1}]}
+    second = [GenerateResponse(outputs=[ended | states])]
+    assert replayed([GenerateResponse(outputs=[ended])], second) == [GenerateResponse(outputs=[states])]
+
+
 def test_nothing_is_lost_or_repeated_wherever_the_first_run_broke():
     rng = random.Random(0)
     for _ in range(200):

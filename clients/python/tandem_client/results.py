@@ -4,11 +4,16 @@ from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tandem.v1 import inputs_pb2
 from tandem.v1 import outputs_pb2 as pb
 from tandem.v1.embeddings_pb2 import MODEL_TASK_EMBED, MODEL_TASK_RERANK
 from tandem.v1.generation_pb2 import GetModelInfoResponse
 from tandem_client.config import config_as_keywords
+
+ByLayer = dict[int, NDArray[np.float32]]
 
 
 class FinishReason(StrEnum):
@@ -79,6 +84,11 @@ class Output:
     # These two stay empty unless separate_reasoning and tool_call_fragments ask for them.
     reasoning: str = ""
     tool_call_fragments: list[ToolCallFragment] = field(default_factory=list)
+    # If asked for: [rows, hidden_size], [heads, rows, rows] and [heads, rows, source tokens].
+    # The rows are the prompt's tokens, and all but the last of token_ids.
+    hidden_states: ByLayer = field(default_factory=dict, compare=False)
+    attentions: ByLayer = field(default_factory=dict, compare=False)
+    cross_attentions: ByLayer = field(default_factory=dict, compare=False)
 
 
 @dataclass(slots=True)
@@ -112,6 +122,8 @@ class Result:
     mode: DecodingMode | None = None
     # The options in force, as keywords.
     config: dict[str, Any] = field(default_factory=dict)
+    encoder_hidden_states: ByLayer = field(default_factory=dict, compare=False)
+    encoder_attentions: ByLayer = field(default_factory=dict, compare=False)
 
     @property
     def first(self) -> Output:
@@ -141,6 +153,18 @@ class Result:
     @property
     def tool_calls(self) -> list[ToolCall]:
         return self.first.tool_calls
+
+    @property
+    def hidden_states(self) -> ByLayer:
+        return self.first.hidden_states
+
+    @property
+    def attentions(self) -> ByLayer:
+        return self.first.attentions
+
+    @property
+    def cross_attentions(self) -> ByLayer:
+        return self.first.cross_attentions
 
     @property
     def reasoning(self) -> str:
@@ -188,6 +212,8 @@ def read_result(response: pb.GenerateResponse) -> Result:
     if response.HasField("timings"):
         result.usage, result.timings = _record(Usage, response.usage), _record(Timings, response.timings)
         result.mode, result.config = _MODES.get(response.mode), config_as_keywords(response.config)
+        result.encoder_hidden_states = _by_layer(response.encoder_hidden_states)
+        result.encoder_attentions = _by_layer(response.encoder_attentions)
     return result
 
 
@@ -223,7 +249,14 @@ def _output(output: pb.Output) -> Output:
         tool_calls=[_record(ToolCall, call) for call in output.tool_calls],
         reasoning=output.reasoning,
         tool_call_fragments=[_record(ToolCallFragment, each) for each in output.tool_call_fragments],
+        hidden_states=_by_layer(output.hidden_states),
+        attentions=_by_layer(output.attentions),
+        cross_attentions=_by_layer(output.cross_attentions),
     )
+
+
+def _by_layer(tensors: Any) -> ByLayer:
+    return {each.layer: np.frombuffer(each.values.data, "<f4").reshape(each.values.shape).copy() for each in tensors}
 
 
 def _logprob(entry: pb.TokenLogprobs) -> Logprob:

@@ -18,14 +18,11 @@ _KEYS, _VALUES = 0, 1
 
 def attend(qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
     cache = attention.cache
-    heads = absorb_key_projection(qkv, attention).unflatten(1, (-1, cache.head_dim))
+    queries, keys, values = prepare_heads(qkv, attention, rows)
     if attention.stores:
-        keys = heads[:, attention.heads : attention.heads + cache.kv_heads]
-        values = _normed(heads[:, -cache.kv_heads :], attention.value_norm)
-        _store(_rotated(_normed(keys, attention.key_norm), attention, rows), values, cache, rows)
+        _store(keys, values, cache, rows)
     if not attention.heads:
         return qkv[:, :0]
-    queries = _rotated(_normed(heads[:, : attention.heads], attention.query_norm), attention, rows)
     key_ends = rows.key_ends if attention.looks_ahead_in_spans else rows.indexes + 1
     starts, lengths = attention.tables_of(rows)
     results, first = [], 0
@@ -40,6 +37,19 @@ def attend(qkv: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
         results.append(_attend_to(queries[own].float(), *places, keys, values[..., : cache.value_dim], attention))
         first = own.stop
     return project_values(torch.cat(results).to(qkv.dtype), attention)
+
+
+def prepare_heads(qkv: Tensor, attention: Attention, rows: PagedRows) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows' queries, keys and values, normed and rotated, as [rows, heads, head_dim]. Any may have no heads."""
+    kv_heads = attention.cache.kv_heads
+    heads = absorb_key_projection(qkv, attention).unflatten(1, (-1, attention.cache.head_dim))
+    queries, stored = heads.tensor_split([attention.heads], dim=1)
+    if attention.heads:
+        queries = _rotated(_normed(queries, attention.query_norm), attention, rows)
+    if not attention.stores:
+        return queries, stored, stored
+    keys = _rotated(_normed(stored[:, :kv_heads], attention.key_norm), attention, rows)
+    return queries, keys, _normed(stored[:, -kv_heads:], attention.value_norm)
 
 
 def store_kv(kv: Tensor, cache: LayerCache, rows: PagedRows) -> None:
@@ -73,6 +83,12 @@ def _rotated(heads: Tensor, attention: Attention, rows: PagedRows) -> Tensor:
 def _attend_to(
     queries: Tensor, indexes: Tensor, key_ends: Tensor, keys: Tensor, values: Tensor, attention: Attention
 ) -> Tensor:
+    weights = attention_weights(queries, indexes, key_ends, keys, attention)
+    return (weights @ values.repeat_interleave(attention.heads // len(values), 0)).transpose(0, 1).flatten(1)
+
+
+def attention_weights(queries: Tensor, indexes: Tensor, key_ends: Tensor, keys: Tensor, attention: Attention) -> Tensor:
+    """[heads, queries, keys], of one sequence's keys as [kv_heads, keys, head_dim]."""
     group = attention.heads // attention.cache.kv_heads
     scores = queries.transpose(0, 1) @ keys.repeat_interleave(group, 0).mT * attention.scale
     if attention.soft_cap:
@@ -87,8 +103,7 @@ def _attend_to(
         scores = scores.masked_fill(distances <= -attention.cache.window, -torch.inf)
     if attention.sinks is not None:
         scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, len(queries), 1)], dim=-1)
-    weights = scores.softmax(-1)[..., : keys.shape[1]]
-    return (weights @ values.repeat_interleave(group, 0)).transpose(0, 1).flatten(1)
+    return scores.softmax(-1)[..., : keys.shape[1]]
 
 
 def _views(cache: LayerCache, rows: PagedRows) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,7 @@ from engine_service.models.stacks import Block, Decoder, Encoder, embeddings_and
 from engine_service.weights.reader import Weights
 
 EPS = 1e-5
+BLOCKS_A_LAYER = {"encoder": 2, "decoder": 3}
 # BART's table of positions begins with two rows that it never reads.
 _UNUSED_POSITIONS = 2
 
@@ -97,6 +98,7 @@ def read_stacks(
             "positions": positions,
             "first_norm": part.norm("layernorm_embedding", EPS, centered=True) if norms_embeddings else None,
             "blocks": layers(part, list(projections), decodes=name == "decoder", norm_first=norm_first),
+            "blocks_a_layer": BLOCKS_A_LAYER[name],
             "last_norm": part.norm("layer_norm", EPS, centered=True) if norm_first else None,
         }
 

@@ -78,5 +78,5 @@ def load(weights: Weights) -> Model:
     ]
     table, last_norm = body.matrix("embed_tokens.weight"), body.norm("norm", config.rms_norm_eps)
     decoder = decoder_of(weights, table, [Scaling(config.embedding_multiplier), *blocks], last_norm)
-    decoder.logit_scale = 1 / config.logits_scaling
+    decoder.leading_blocks, decoder.logit_scale = 1, 1 / config.logits_scaling
     return Model(decoder)

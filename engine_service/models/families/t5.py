@@ -54,6 +54,7 @@ def load(weights: Weights) -> Model:
         width=config.d_model,
         embedding=embeddings["encoder"],
         blocks=_layers(config, weights.under("encoder"), caches[:1] * config.num_layers, decodes=False),
+        blocks_a_layer=2,
         last_norm=weights.norm("encoder.final_layer_norm", config.layer_norm_epsilon),
         key_value_projections={
             cache: weights.under(f"decoder.block.{index}.layer.1.EncDecAttention").linear("k", "v")
@@ -67,6 +68,7 @@ def load(weights: Weights) -> Model:
         width=config.d_model,
         embedding=embeddings["decoder"],
         blocks=_layers(config, weights.under("decoder"), caches, decodes=True),
+        blocks_a_layer=3,
         last_norm=last_norm.reweighted(last_norm.weight * scale, scale),
         last_norm_scale=scale,
         head=head,

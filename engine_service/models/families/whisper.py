@@ -50,6 +50,7 @@ def load(weights: Weights) -> Model:
             "width": config.d_model,
             "positions": part.table("embed_positions.weight"),
             "blocks": bart.layers(part, list(projections), decodes=name == "decoder", norm_first=True),
+            "blocks_a_layer": bart.BLOCKS_A_LAYER[name],
             "last_norm": part.norm("layer_norm", bart.EPS, centered=True),
         }
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from engine_service.kernels.dry_run import DryRun
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.paging import PagedRows
-from engine_service.models.base import Cells, ImageInput, Stack
+from engine_service.models.base import Cells, ImageInput, Stack, Watch
 from engine_service.models.stacks import Decoder
 from engine_service.models.towers.base import CLIP_DEVIATION, CLIP_MEAN, Tower, tower
 from engine_service.weights.reader import Weights
@@ -100,6 +100,15 @@ class Deepstack(Stack):
             if depth <= self._depths:
                 x = ops.add(ops.columns(hidden, depth * size, (depth + 1) * size), x)
         return x
+
+    @property
+    def layer_count(self) -> int:
+        return self._text.layer_count
+
+    def forward_watched(self, ops: Kernels, hidden: Tensor, rows: PagedRows, watch: Watch) -> Tensor:
+        hidden = Deepstack(self._text.with_watched_blocks(watch), self._depths).forward(ops, hidden, rows)
+        watch(self.layer_count, self._text.last_hidden_state(ops, hidden))
+        return hidden
 
     def dry_run(self) -> DryRun:
         return self._text.dry_run()
