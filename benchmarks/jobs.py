@@ -6,7 +6,7 @@ from typing import Protocol
 
 @dataclass
 class Job:
-    """Requests to be sent at once: either token prompts, or speech."""
+    """Requests to be sent at once: token prompts, speech, or texts to embed."""
 
     new_tokens: int
     beams: int = 1
@@ -18,6 +18,7 @@ class Job:
     scripts: list[str] = field(default_factory=list)
     # Keeps Tandem's prefix cache from knowing prompts that it has seen under another salt.
     cache_salt: str | None = None
+    texts: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -31,6 +32,9 @@ class Outcome:
     logprobs: list[list[float]] = field(default_factory=list)
     # From llama.cpp: the settings that it found faster.
     flash_attention: str = ""
+    # Of texts: their embeddings, and the settings that a peer found fastest.
+    vectors: list[list[float]] = field(default_factory=list)
+    settings: str = ""
 
 
 class Runner(Protocol):

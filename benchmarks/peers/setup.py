@@ -73,6 +73,16 @@ def transformers(model: str, weights: str) -> Launch:
     return Launch(sys.executable, "run_transformers", model, weights)
 
 
+def sentence_transformers(model: str, precision: str) -> Launch:
+    return Launch(sys.executable, "run_sentence_transformers", model, precision)
+
+
+def onnx_runtime(model: str, precision: str) -> Launch:
+    _install("ONNX Runtime", "onnxruntime==1.32.0", "onnx==1.24.0", "sympy", "tokenizers")
+    folder = snapshot_download(model, allow_patterns=["tokenizer.json", "onnx/model.onnx"])
+    return Launch(PYTHON, "run_onnx_runtime", folder, precision)
+
+
 def tandem(model: str, precision: str, commit: str | None) -> Launch:
     """The source of a commit, or else of the working tree, with this environment's packages."""
     source = HOME / "tandem" / commit if commit else REPOSITORY

@@ -60,7 +60,14 @@ class Tandem:
         with self.server.process.thawed():
             # Untimed: lets both services wake, and reconnects if the channel has gone idle.
             self.client.info()
+            if job.texts:
+                return self._embed(job)
             return self._stream(job) if job.stream else self._batch(job)
+
+    def _embed(self, job: Job) -> Outcome:
+        start = time.perf_counter()
+        vectors = self.client.embed(job.texts).vectors
+        return Outcome(time.perf_counter() - start, [], vectors=vectors.tolist())
 
     def _stream(self, job: Job) -> Outcome:
         def follow(prompt: list[int]) -> tuple[Result, list[float]]:
