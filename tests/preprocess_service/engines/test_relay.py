@@ -216,7 +216,9 @@ def test_keepalive_pings_on_a_silent_call_are_welcome(front, engine):
 
 def test_health_reflection_and_model_info(front, engine):
     assert services.is_serving(front, "tandem.v1.GenerationService")
-    assert stub(front).GetModelInfo(generation_pb2.GetModelInfoRequest()) == engine.info
+    info = stub(front).GetModelInfo(generation_pb2.GetModelInfoRequest())
+    assert info.models.pop() == "scripted"
+    assert info == engine.info
     with services.channel(front) as channel:
         database = ProtoReflectionDescriptorDatabase(channel)
         assert {"tandem.v1.GenerationService", "grpc.health.v1.Health"} <= set(database.get_services())
