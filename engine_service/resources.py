@@ -142,6 +142,7 @@ def _load_resources(model_name: str, settings: EngineSettings, wait_for_neighbou
         host.draft_lane = draft.lane
         # A step's time goes to reading weights. Capped, so that a draft as large as the model still gets a try.
         host.draft_cost = min(drafting.stored_bytes / loaded.stored_bytes, 0.5)
+        draft.lane.row_cost = host.draft_cost
         host.draft_reads_media = (draft.model.images, draft.model.audio) == (model.images, model.audio)
     is_lossy = precision is not Precision.EXACT or main.layout.dtype != torch.float32
     kernels.selector.warm_up(torch.zeros(1, host.vocab_size, device=kernels.device))

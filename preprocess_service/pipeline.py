@@ -147,6 +147,7 @@ class Pipeline:
         usage = relay = None
         try:
             self.pooling.require("generates")
+            caller.count_request()
             with nullcontext() if admitted else self.server.admission.place(request.ByteSize()):
                 use = await self._choose_tools(request) if uses_tools(request) else None
                 engine_request = await self._for_engine(request, request_id, caller)
@@ -239,6 +240,7 @@ class Pipeline:
             request_id=request_id,
             random_key=secrets.randbits(64),
             traceparent=caller.traceparent,
+            sender=caller.as_sender(),
             adapter=self.adapter_of(request.model),
         )
         scope_inputs(message, caller)

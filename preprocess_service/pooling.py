@@ -104,6 +104,7 @@ class Pooling:
         try:
             if (length := len(request.request_id)) > _MAX_REQUEST_ID_LENGTH:
                 raise FieldError("request_id", f"got {length} characters; at most {_MAX_REQUEST_ID_LENGTH} are allowed")
+            caller.count_request()
             with server.admission.place(request.ByteSize()):
                 yield observation
             outcome = grpc.StatusCode.OK
@@ -149,7 +150,9 @@ class Pooling:
 
         async def work() -> None:
             for group in groups:
-                message = EngineRequest(request_id=response.request_id, traceparent=caller.traceparent)
+                message = EngineRequest(
+                    request_id=response.request_id, traceparent=caller.traceparent, sender=caller.as_sender()
+                )
                 message.pooling.unpooled_tokens = sentences.unpooled_tokens
                 for ids, types in sentences.items[group]:
                     given = {"prompt_token_ids": ids, "token_type_ids": types, "cache_salt": salt}

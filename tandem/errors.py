@@ -91,10 +91,10 @@ class ContextOverflow(FieldError):
         self.details.append(detail)
 
 
-def overloaded(problem: str) -> RequestError:
+def overloaded(problem: str, retry_seconds: float = 0.0) -> RequestError:
     retry = error_details_pb2.RetryInfo()
     # Spread out, so that the callers who were refused together do not return together.
-    retry.retry_delay.FromMilliseconds(random.randint(500, 1500))
+    retry.retry_delay.FromMilliseconds(int(retry_seconds * 1000) + random.randint(500, 1500))
     detail = any_pb2.Any()
     detail.Pack(retry)
     return RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, problem, [detail])

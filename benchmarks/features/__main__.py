@@ -4,7 +4,7 @@ import importlib
 from benchmarks.ratios import Ratio
 from benchmarks.theft import Theft
 
-_PARTS = ("footprint", "drafts", "adapters", "caches", "accuracy", "host", "selection")
+_PARTS = ("footprint", "drafts", "adapters", "caches", "accuracy", "host", "selection", "fairness")
 
 
 def _cell(value: float | Ratio | str) -> str:

@@ -29,6 +29,8 @@ class Lane:
     projector: "Lane | None" = None
     # The same stack again, for sequences whose hidden states or attention weights are wanted.
     tapped: "Lane | None" = None
+    # What one of its rows counts for in a caller's share, beside one of the main model's.
+    row_cost: float = 1.0
 
     def least_blocks(self, length: int) -> int:
         """The fewest blocks in which a sequence can reach this length."""

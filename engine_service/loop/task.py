@@ -14,7 +14,6 @@ from engine_service.request.forward import OutOfCapacity, Steps
 from engine_service.request.request import Request, Usage
 from engine_service.request.work import Extend, Strategy
 from engine_service.scheduling.job import Job
-from engine_service.strategies.scoring import score_prompt
 from tandem.errors import RequestError
 
 
@@ -106,8 +105,7 @@ class Task(Job):
         parts = [part for part in (request.prompt, request.prompt.source) if part is not None]
         request.usage.prompt_tokens = sum(len(part.tokens) for part in parts)
         try:
-            if (top := request.output_options.prompt_logprobs) is not None:
-                yield from score_prompt(request, top)
+            yield from request.score_prompt()
             if request.lengths.most:
                 yield from strategy(request)
         except OutOfCapacity:

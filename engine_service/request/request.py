@@ -21,6 +21,7 @@ from engine_service.request.draws import Draws, TorchDraws
 from engine_service.request.forward import Forward, Logits, Steps
 from engine_service.request.grammar import Grammar
 from engine_service.request.rules import Rules
+from engine_service.request.scoring import Scoring
 from tandem.vocabulary import Vocabulary
 
 # The call signatures of transformers: (input_ids, scores) gives new scores, or whether each row is done.
@@ -146,6 +147,12 @@ class Request:
             return Logits((yield Forward(sequences, keep)))
         both = yield Forward(sequences + [branch.sequences[1] for branch in branches], keep)
         return Logits(*both.chunk(2))
+
+    def score_prompt(self) -> Steps[None]:
+        """Sends the prompt's logprobs, if the request asked for them."""
+        if (top := self.output_options.prompt_logprobs) is not None:
+            scoring = Scoring(self.host.scored, self.prompt, top, lambda more: self.unsent_prompt_logprobs.extend(more))
+            yield from scoring.run(lambda: self.sequences.open(self.host.lane, self.prompt))
 
     def finish_reasons(self, branches: list[Branch], tokens: list[int]) -> list[FinishReason | None]:
         """Why each branch would end, if it took its token. Call it once a step, before appending."""

@@ -1,12 +1,38 @@
 """A request, as the scheduler sees it: the sequences that it waits for, and their blocks."""
 
+from typing import NamedTuple
+
 from engine_service.cache.sequence import Sequence
 from engine_service.cache.sequence_set import SequenceSet
+
+
+class Claim(NamedTuple):
+    """One caller's requests of one priority."""
+
+    caller: str = ""
+    # What metrics call it.
+    name: str = ""
+    weight: float = 1.0
+    priority: int = 0
+
+    @property
+    def share(self) -> float:
+        """Priority multiplies the weight, so that no priority starves another."""
+        return self.weight * 4.0**self.priority
 
 
 class Job:
     def __init__(self, sequences: SequenceSet) -> None:
         self.sequences = sequences
+        self.claim = Claim()
+        # Its place in the order of arrival.
+        self.number = 0
+        self.was_preempted = False
+        # The step from which it has waited for room as its claim's oldest job. After too long, it is overdue: it
+        # preempts later jobs, and none of those preempts it.
+        self.first_since: int | None = None
+        self.is_overdue = False
+        self.may_preempt_from = 0
         # The sequences that it waits for, all of one lane, and how many of their last tokens need logits.
         self.wanted: list[Sequence] = []
         self.keep = 0
@@ -21,6 +47,13 @@ class Job:
         self.transient_slots = 0
         # The wanted sequences, after the sources that they read.
         self._needed: list[Sequence] = []
+
+    @property
+    def size(self) -> int:
+        """About how many tokens of the cache it takes when it runs."""
+        members = self.sequences.members
+        prompts = sum(len(prompt.tokens) for prompt in {each.prompt for each in members})
+        return prompts + sum(max(len(each.tokens) - len(each.prompt.tokens), 0) for each in members)
 
     def want(self, sequences: list[Sequence], keep: int) -> None:
         self.wanted, self.keep, self.has_restarted = sequences, keep, False

@@ -26,6 +26,7 @@ class Share(Generic[J]):
     """A job's part in a step."""
 
     job: J
+    rows: int
     # How many of the step's rows of logits are its own.
     logits: int
     ends_wait: bool
@@ -63,7 +64,7 @@ class Plan(Generic[J]):
                     ends_wait = False
                     break
             if left < before:
-                self.shares.append(Share(job, logits, ends_wait))
+                self.shares.append(Share(job, before - left, logits, ends_wait))
         return budget - left
 
     def _take_next_token(self, job: J) -> bool:
@@ -73,7 +74,7 @@ class Plan(Generic[J]):
         if not len(sequence.prompt.tokens) <= start < sequence.writable_until:
             return False
         self.chunks.append(Chunk(sequence, start, start + 1, 1))
-        self.shares.append(Share(job, 1, True))
+        self.shares.append(Share(job, 1, 1, True))
         return True
 
     def _chunk_end(self, sequence: Sequence, length: int, budget: int) -> int:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from engine_service.intake.claims import read_claim
 from engine_service.intake.intake import Intake
 from engine_service.loop.engine import Engine
 from engine_service.loop.task import Report, Summary, Task
+from engine_service.scheduling.job import Claim
 from engine_service.server.metrics import EngineMetrics
 from engine_service.server.responses import add_reports, estimate_bytes
 from tandem.errors import RequestError, overloaded
@@ -48,6 +50,7 @@ class Submission:
     request_id: str
     truncated_tokens: int
     observation: Observation
+    claim: Claim = field(default_factory=Claim)
     # What it takes of the server's admission; None if it holds no place.
     admitted_bytes: int | None = None
     # At most one of these is set: intake is at work on another thread, or the engine's loop has the request.
@@ -79,6 +82,8 @@ class Session:
         submission = Submission(self, handle, message.request_id, message.inputs.truncated_tokens, observation)
         self.running[handle] = submission
         try:
+            caller.count_request()
+            submission.claim = read_claim(message, caller)
             size = message.ByteSize()
             shared.server.admission.enter(size)
             submission.admitted_bytes = size
@@ -180,7 +185,7 @@ class Session:
             self.report(_failure(submission, error))
 
     def _start(self, submission: Submission, task: Task) -> None:
-        submission.task, submission.preparing = task, None
+        submission.task, submission.preparing, task.claim = task, None, submission.claim
         self._shared.open_tasks += 1
         self._shared.engine.submit(task)
 
@@ -204,7 +209,7 @@ class Session:
     def _complete(self, submission: Submission, summary: Summary) -> None:
         self._release(submission)
         if self._shared.metrics:
-            self._shared.metrics.add(summary)
+            self._shared.metrics.add(summary, submission.claim.name)
         observation = submission.observation
         if observation.span:
             for phase in ("queue", "prefill", "decode"):

@@ -3,15 +3,17 @@
 import hashlib
 import hmac
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import grpc
 
 from tandem.errors import RequestError, StartupError
+from tandem.options.table import HIGHEST_PRIORITY
+from tandem.security.terms import RateLimit, Terms, read_terms
 from tandem.text_files import read_text
-from tandem.v1.engine_pb2 import EngineRequest
+from tandem.v1.engine_pb2 import EngineRequest, Sender
 
 # RFC 6750's b64token. It leaves out quotes, commas and NAME=VALUE, which would become part of a key unnoticed.
 _KEY = re.compile(r"[A-Za-z0-9._~+/-]+=*")
@@ -26,6 +28,23 @@ class Caller(NamedTuple):
     partition: str = ""
     # The W3C trace context that came with the call.
     traceparent: str = ""
+    # Its address and port, which tell callers apart where there are no keys.
+    connection: str = ""
+    terms: Terms = Terms(max_priority=HIGHEST_PRIORITY)
+    rate_limit: RateLimit | None = None
+
+    @property
+    def has_terms(self) -> bool:
+        return bool(self.label) and self.terms != Terms()
+
+    def count_request(self) -> None:
+        """Raises RESOURCE_EXHAUSTED past the key's rate limit."""
+        if self.rate_limit is not None:
+            self.rate_limit.take()
+
+    def as_sender(self) -> Sender:
+        terms, identity = self.terms, self.label or self.connection
+        return Sender(id=identity, name=terms.name or self.label, weight=terms.weight, max_priority=terms.max_priority)
 
     def scoped(self, salt: str | None) -> str | None:
         """A cache salt that no caller with another key can produce."""
@@ -37,11 +56,10 @@ class Caller(NamedTuple):
 class ApiKeys:
     """With no keys, everyone is let in."""
 
-    def __init__(self, keys: Iterable[str] = ()) -> None:
-        self._callers = [
-            (_digest("check", key), Caller(_digest("label", key).hex()[:8], _digest("cache", key).hex()[:32]))
-            for key in keys
-        ]
+    def __init__(self, keys: Iterable[str] | Mapping[str, Terms] = ()) -> None:
+        """A mapping gives each key's terms too."""
+        terms = keys if isinstance(keys, Mapping) else dict.fromkeys(keys, Terms())
+        self._callers = [(_digest("check", key), _caller(key, own)) for key, own in terms.items()]
 
     @property
     def are_required(self) -> bool:
@@ -66,6 +84,11 @@ class ApiKeys:
         return matches[0]._replace(traceparent=traceparent)
 
 
+def _caller(key: str, terms: Terms) -> Caller:
+    limit = RateLimit(terms.requests_per_minute) if terms.requests_per_minute else None
+    return Caller(_digest("label", key).hex()[:8], _digest("cache", key).hex()[:32], terms=terms, rate_limit=limit)
+
+
 def scope_inputs(request: EngineRequest, caller: Caller) -> None:
     """Confines the request's prompts to the caller's partition of the prefix cache."""
     for inputs in (request.inputs, request.negative_inputs, *request.pooling.inputs) if caller.partition else ():
@@ -75,8 +98,12 @@ def scope_inputs(request: EngineRequest, caller: Caller) -> None:
 
 
 def read_keys(given: Iterable[str], file: Path | None, flag: str) -> list[str]:
+    return list(read_keys_with_terms(given, file, flag))
+
+
+def read_keys_with_terms(given: Iterable[str], file: Path | None, flag: str) -> dict[str, Terms]:
     """`flag` names the option for keys, and `flag`-file the one for a file. No message quotes a key."""
-    keys = [check_key(key, flag) for key in given]
+    keys = {check_key(key, flag): Terms() for key in given}
     if file is None:
         return keys
     # Keys are ASCII, but a comment need not be.
@@ -84,7 +111,13 @@ def read_keys(given: Iterable[str], file: Path | None, flag: str) -> list[str]:
     lines = [line.partition("#")[0].strip() for line in text.split("\n")]
     if not any(lines):
         raise StartupError(f"{flag}-file: {file} holds no key")
-    return keys + [check_key(key, f"{flag}-file: line {at} of {file}") for at, key in enumerate(lines, 1) if key]
+    for number, line in enumerate(lines, 1):
+        if line:
+            (first, *words), where = line.split(), f"{flag}-file: line {number} of {file}"
+            key, terms = check_key(first, where), read_terms(words, where)
+            if keys.setdefault(key, terms) != terms:
+                raise StartupError(f"{where} repeats a key, with other terms")
+    return keys
 
 
 def key_to_send(key: str | None, file: Path | None, flag: str) -> str | None:

@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha import reflection
 
 from tandem.errors import StartupError
 from tandem.security.guard import Guard, abort, identify
-from tandem.security.keys import ApiKeys, Caller, read_keys
+from tandem.security.keys import ApiKeys, Caller, read_keys_with_terms
 from tandem.security.tls import server_tls
 from tandem.serving.admission import Admission
 from tandem.settings.listen import ListenSettings
@@ -56,7 +56,7 @@ class Server:
         self.listen, self.sharing = listen, sharing
         # What `open_socket` has taken, by flag.
         self.other_ports: dict[str, int] = {}
-        self.keys = ApiKeys(read_keys(listen.api_key or (), listen.api_key_file, "--api-key"))
+        self.keys = ApiKeys(read_keys_with_terms(listen.api_key or (), listen.api_key_file, "--api-key"))
         self.tls = server_tls(listen.tls_cert, listen.tls_key, listen.tls_client_ca)
         self.admission = Admission(max_requests, listen.max_held_megabytes)
         self.observer = Observer(short_name, listen)
@@ -78,7 +78,7 @@ class Server:
             self._warn_of_exposure()
 
     def caller(self, context: Context) -> Caller:
-        return identify(self.keys, context.invocation_metadata())
+        return identify(self.keys, context.invocation_metadata())._replace(connection=context.peer())
 
     def open_socket(self, port: int, flag: str) -> socket.socket:
         """Listens on another port of the same host."""

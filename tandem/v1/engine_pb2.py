@@ -28,7 +28,7 @@ from tandem.v1 import inputs_pb2 as tandem_dot_v1_dot_inputs__pb2
 from tandem.v1 import outputs_pb2 as tandem_dot_v1_dot_outputs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tandem/v1/engine.proto\x12\ttandem.v1\x1a\x16tandem/v1/config.proto\x1a\x1atandem/v1/generation.proto\x1a\x16tandem/v1/inputs.proto\x1a\x17tandem/v1/outputs.proto\"\xfe\x02\n\rEngineRequest\x12*\n\x06inputs\x18\x01 \x01(\x0b\x32\x1a.tandem.v1.ProcessorInputs\x12+\n\x06\x63onfig\x18\x02 \x01(\x0b\x32\x1b.tandem.v1.GenerationConfig\x12\x33\n\x0fnegative_inputs\x18\x03 \x01(\x0b\x32\x1a.tandem.v1.ProcessorInputs\x12(\n\x06output\x18\x04 \x01(\x0b\x32\x18.tandem.v1.OutputOptions\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x17\n\nrandom_key\x18\x06 \x01(\x06H\x00\x88\x01\x01\x12\x13\n\x0btraceparent\x18\x07 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x14 \x01(\t\x12\'\n\x06layout\x18\x08 \x01(\x0b\x32\x17.tandem.v1.AnswerLayout\x12*\n\x07pooling\x18\x1e \x01(\x0b\x32\x19.tandem.v1.PoolingRequestB\r\n\x0b_random_key\"U\n\x0ePoolingRequest\x12*\n\x06inputs\x18\x01 \x03(\x0b\x32\x1a.tandem.v1.ProcessorInputs\x12\x17\n\x0funpooled_tokens\x18\x02 \x01(\x05\"\x95\x01\n\x0c\x41nswerLayout\x12#\n\x07thought\x18\x01 \x01(\x0b\x32\x12.tandem.v1.Thought\x12\x0e\n\x06header\x18\x02 \x01(\t\x12(\n\x08triggers\x18\x03 \x03(\x0b\x32\x16.tandem.v1.CallTrigger\x12\r\n\x05\x63\x61lls\x18\x04 \x01(\t\x12\x17\n\x0fshown_token_ids\x18\x05 \x03(\x05\"L\n\x07Thought\x12\x0f\n\x07opening\x18\x01 \x01(\t\x12\x0f\n\x07\x63losing\x18\x02 \x01(\t\x12\x0e\n\x06sequel\x18\x03 \x01(\t\x12\x0f\n\x07is_open\x18\x04 \x01(\x08\"S\n\x0b\x43\x61llTrigger\x12\x0c\n\x04mark\x18\x01 \x01(\t\x12\x10\n\x08\x61t_start\x18\x02 \x01(\x08\x12\x0f\n\x07grammar\x18\x03 \x01(\t\x12\x13\n\x0b\x65nds_output\x18\x04 \x01(\x08\"h\n\x0e\x43onnectRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x03\x12*\n\x06submit\x18\x02 \x01(\x0b\x32\x18.tandem.v1.EngineRequestH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x08H\x00\x42\x08\n\x06\x61\x63tion\"5\n\x0f\x43onnectResponse\x12\"\n\x07updates\x18\x01 \x03(\x0b\x32\x11.tandem.v1.Update\"\x88\x01\n\x06Update\x12\x0e\n\x06handle\x18\x01 \x01(\x03\x12/\n\x08response\x18\x02 \x01(\x0b\x32\x1b.tandem.v1.GenerateResponseH\x00\x12%\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x12.tandem.v1.FailureH\x00\x12\x0c\n\x04last\x18\x04 \x01(\x08\x42\x08\n\x06result2\xeb\x01\n\rEngineService\x12\x43\n\x08Generate\x12\x18.tandem.v1.EngineRequest\x1a\x1b.tandem.v1.GenerateResponse0\x01\x12\x44\n\x07\x43onnect\x12\x19.tandem.v1.ConnectRequest\x1a\x1a.tandem.v1.ConnectResponse(\x01\x30\x01\x12O\n\x0cGetModelInfo\x12\x1e.tandem.v1.GetModelInfoRequest\x1a\x1f.tandem.v1.GetModelInfoResponseBF\n\ttandem.v1B\x0b\x45ngineProtoP\x01Z\x1etandem.example/client/tandemv1\xaa\x02\tTandem.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tandem/v1/engine.proto\x12\ttandem.v1\x1a\x16tandem/v1/config.proto\x1a\x1atandem/v1/generation.proto\x1a\x16tandem/v1/inputs.proto\x1a\x17tandem/v1/outputs.proto\"\xa1\x03\n\rEngineRequest\x12*\n\x06inputs\x18\x01 \x01(\x0b\x32\x1a.tandem.v1.ProcessorInputs\x12+\n\x06\x63onfig\x18\x02 \x01(\x0b\x32\x1b.tandem.v1.GenerationConfig\x12\x33\n\x0fnegative_inputs\x18\x03 \x01(\x0b\x32\x1a.tandem.v1.ProcessorInputs\x12(\n\x06output\x18\x04 \x01(\x0b\x32\x18.tandem.v1.OutputOptions\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x17\n\nrandom_key\x18\x06 \x01(\x06H\x00\x88\x01\x01\x12\x13\n\x0btraceparent\x18\x07 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x14 \x01(\t\x12\'\n\x06layout\x18\x08 \x01(\x0b\x32\x17.tandem.v1.AnswerLayout\x12*\n\x07pooling\x18\x1e \x01(\x0b\x32\x19.tandem.v1.PoolingRequest\x12!\n\x06sender\x18( \x01(\x0b\x32\x11.tandem.v1.SenderB\r\n\x0b_random_key\"H\n\x06Sender\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06weight\x18\x03 \x01(\x01\x12\x14\n\x0cmax_priority\x18\x04 \x01(\x05\"U\n\x0ePoolingRequest\x12*\n\x06inputs\x18\x01 \x03(\x0b\x32\x1a.tandem.v1.ProcessorInputs\x12\x17\n\x0funpooled_tokens\x18\x02 \x01(\x05\"\x95\x01\n\x0c\x41nswerLayout\x12#\n\x07thought\x18\x01 \x01(\x0b\x32\x12.tandem.v1.Thought\x12\x0e\n\x06header\x18\x02 \x01(\t\x12(\n\x08triggers\x18\x03 \x03(\x0b\x32\x16.tandem.v1.CallTrigger\x12\r\n\x05\x63\x61lls\x18\x04 \x01(\t\x12\x17\n\x0fshown_token_ids\x18\x05 \x03(\x05\"L\n\x07Thought\x12\x0f\n\x07opening\x18\x01 \x01(\t\x12\x0f\n\x07\x63losing\x18\x02 \x01(\t\x12\x0e\n\x06sequel\x18\x03 \x01(\t\x12\x0f\n\x07is_open\x18\x04 \x01(\x08\"S\n\x0b\x43\x61llTrigger\x12\x0c\n\x04mark\x18\x01 \x01(\t\x12\x10\n\x08\x61t_start\x18\x02 \x01(\x08\x12\x0f\n\x07grammar\x18\x03 \x01(\t\x12\x13\n\x0b\x65nds_output\x18\x04 \x01(\x08\"h\n\x0e\x43onnectRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x03\x12*\n\x06submit\x18\x02 \x01(\x0b\x32\x18.tandem.v1.EngineRequestH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x08H\x00\x42\x08\n\x06\x61\x63tion\"5\n\x0f\x43onnectResponse\x12\"\n\x07updates\x18\x01 \x03(\x0b\x32\x11.tandem.v1.Update\"\x88\x01\n\x06Update\x12\x0e\n\x06handle\x18\x01 \x01(\x03\x12/\n\x08response\x18\x02 \x01(\x0b\x32\x1b.tandem.v1.GenerateResponseH\x00\x12%\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x12.tandem.v1.FailureH\x00\x12\x0c\n\x04last\x18\x04 \x01(\x08\x42\x08\n\x06result2\xeb\x01\n\rEngineService\x12\x43\n\x08Generate\x12\x18.tandem.v1.EngineRequest\x1a\x1b.tandem.v1.GenerateResponse0\x01\x12\x44\n\x07\x43onnect\x12\x19.tandem.v1.ConnectRequest\x1a\x1a.tandem.v1.ConnectResponse(\x01\x30\x01\x12O\n\x0cGetModelInfo\x12\x1e.tandem.v1.GetModelInfoRequest\x1a\x1f.tandem.v1.GetModelInfoResponseBF\n\ttandem.v1B\x0b\x45ngineProtoP\x01Z\x1etandem.example/client/tandemv1\xaa\x02\tTandem.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,21 +37,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\ttandem.v1B\013EngineProtoP\001Z\036tandem.example/client/tandemv1\252\002\tTandem.V1'
   _globals['_ENGINEREQUEST']._serialized_start=139
-  _globals['_ENGINEREQUEST']._serialized_end=521
-  _globals['_POOLINGREQUEST']._serialized_start=523
-  _globals['_POOLINGREQUEST']._serialized_end=608
-  _globals['_ANSWERLAYOUT']._serialized_start=611
-  _globals['_ANSWERLAYOUT']._serialized_end=760
-  _globals['_THOUGHT']._serialized_start=762
-  _globals['_THOUGHT']._serialized_end=838
-  _globals['_CALLTRIGGER']._serialized_start=840
-  _globals['_CALLTRIGGER']._serialized_end=923
-  _globals['_CONNECTREQUEST']._serialized_start=925
-  _globals['_CONNECTREQUEST']._serialized_end=1029
-  _globals['_CONNECTRESPONSE']._serialized_start=1031
-  _globals['_CONNECTRESPONSE']._serialized_end=1084
-  _globals['_UPDATE']._serialized_start=1087
-  _globals['_UPDATE']._serialized_end=1223
-  _globals['_ENGINESERVICE']._serialized_start=1226
-  _globals['_ENGINESERVICE']._serialized_end=1461
+  _globals['_ENGINEREQUEST']._serialized_end=556
+  _globals['_SENDER']._serialized_start=558
+  _globals['_SENDER']._serialized_end=630
+  _globals['_POOLINGREQUEST']._serialized_start=632
+  _globals['_POOLINGREQUEST']._serialized_end=717
+  _globals['_ANSWERLAYOUT']._serialized_start=720
+  _globals['_ANSWERLAYOUT']._serialized_end=869
+  _globals['_THOUGHT']._serialized_start=871
+  _globals['_THOUGHT']._serialized_end=947
+  _globals['_CALLTRIGGER']._serialized_start=949
+  _globals['_CALLTRIGGER']._serialized_end=1032
+  _globals['_CONNECTREQUEST']._serialized_start=1034
+  _globals['_CONNECTREQUEST']._serialized_end=1138
+  _globals['_CONNECTRESPONSE']._serialized_start=1140
+  _globals['_CONNECTRESPONSE']._serialized_end=1193
+  _globals['_UPDATE']._serialized_start=1196
+  _globals['_UPDATE']._serialized_end=1332
+  _globals['_ENGINESERVICE']._serialized_start=1335
+  _globals['_ENGINESERVICE']._serialized_end=1570
 # @@protoc_insertion_point(module_scope)

@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class EngineRequest(_message.Message):
-    __slots__ = ("inputs", "config", "negative_inputs", "output", "request_id", "random_key", "traceparent", "adapter", "layout", "pooling")
+    __slots__ = ("inputs", "config", "negative_inputs", "output", "request_id", "random_key", "traceparent", "adapter", "layout", "pooling", "sender")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     NEGATIVE_INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class EngineRequest(_message.Message):
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
     inputs: _inputs_pb2.ProcessorInputs
     config: _config_pb2.GenerationConfig
     negative_inputs: _inputs_pb2.ProcessorInputs
@@ -31,7 +32,20 @@ class EngineRequest(_message.Message):
     adapter: str
     layout: AnswerLayout
     pooling: PoolingRequest
-    def __init__(self, inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., negative_inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., output: _Optional[_Union[_outputs_pb2.OutputOptions, _Mapping]] = ..., request_id: _Optional[str] = ..., random_key: _Optional[int] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ..., layout: _Optional[_Union[AnswerLayout, _Mapping]] = ..., pooling: _Optional[_Union[PoolingRequest, _Mapping]] = ...) -> None: ...
+    sender: Sender
+    def __init__(self, inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., config: _Optional[_Union[_config_pb2.GenerationConfig, _Mapping]] = ..., negative_inputs: _Optional[_Union[_inputs_pb2.ProcessorInputs, _Mapping]] = ..., output: _Optional[_Union[_outputs_pb2.OutputOptions, _Mapping]] = ..., request_id: _Optional[str] = ..., random_key: _Optional[int] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ..., layout: _Optional[_Union[AnswerLayout, _Mapping]] = ..., pooling: _Optional[_Union[PoolingRequest, _Mapping]] = ..., sender: _Optional[_Union[Sender, _Mapping]] = ...) -> None: ...
+
+class Sender(_message.Message):
+    __slots__ = ("id", "name", "weight", "max_priority")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    MAX_PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    weight: float
+    max_priority: int
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., weight: _Optional[float] = ..., max_priority: _Optional[int] = ...) -> None: ...
 
 class PoolingRequest(_message.Message):
     __slots__ = ("inputs", "unpooled_tokens")

@@ -1,6 +1,5 @@
 """A plugin that makes the CPU's backend behave as a GPU's does: it answers late, and replays recordings."""
 
-
 from engine_service.device.selector import Selector
 from engine_service.kernels.cpu import kernels
 

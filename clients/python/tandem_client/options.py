@@ -104,6 +104,7 @@ class Options(PromptOptions, total=False):
     custom_generate: PluginLike | None
     use_cache: bool | None
     use_model_defaults: bool | None
+    priority: int | None
     source_language: str | None
     target_language: str | None
     json_schema: Any

@@ -56,7 +56,8 @@ class Front:
     def identify(self, request: web.Request) -> Caller:
         headers = request.headers
         authorization = headers.get("Authorization") or f"Bearer {headers.get('x-api-key', '')}"
-        return self.catalog.identify(authorization, headers.get("traceparent"))
+        caller = self.catalog.identify(authorization, headers.get("traceparent"))
+        return caller._replace(connection=str(request.get_extra_info("peername")))
 
     async def read_json(
         self, request: web.Request, kind: type[B], translate: Callable[[B, NamedModel], T]

@@ -10,6 +10,7 @@ from tests.support.family_checks import CASES, GROWING, QUARTER, answers, check_
 from tests.support.oracle import Oracle
 
 LATE = ["tests.support.late", "tests.support.plugins"]
+MORE_GROWING = [([token + 20], options) for (token,), options in GROWING]
 PLAIN = {"max_new_tokens": 60, "eos_token_id": []}
 
 
@@ -18,7 +19,11 @@ def test_the_tokens_are_those_of_generate_in_a_pool_that_preempts(tiny, name):
     model, oracle = tiny(name), Oracle(tiny(name))
     with start_engine(model, assistant_model=str(model), plugin=LATE, cache_tokens=640, step_tokens=37) as engine:
         # The plain requests are the more, so the others have their tokens collected late too.
-        check_all(engine, oracle, GROWING + draw_cases(oracle, name, 24) + draw_cases(oracle, 1, 12, ["greedy"]))
+        check_all(
+            engine,
+            oracle,
+            GROWING + MORE_GROWING + draw_cases(oracle, name, 24) + draw_cases(oracle, 1, 12, ["greedy"]),
+        )
         assert engine.info().load.preemptions > 0
 
 

@@ -149,6 +149,10 @@ export interface GenerationConfig {
   useModelDefaults?:
     | boolean
     | undefined;
+  /** Each step up gives four times the share of a busy engine. It changes no token. */
+  priority?:
+    | number
+    | undefined;
   /** For speech models. Lengths then count for each 30-second window. */
   transcription:
     | Transcription
@@ -286,6 +290,7 @@ function createBaseGenerationConfig(): GenerationConfig {
     customGenerate: undefined,
     useCache: undefined,
     useModelDefaults: undefined,
+    priority: undefined,
     transcription: undefined,
     sourceLanguage: undefined,
     targetLanguage: undefined,
@@ -464,6 +469,9 @@ export const GenerationConfig: MessageFns<GenerationConfig> = {
     }
     if (message.useModelDefaults !== undefined) {
       writer.uint32(808).bool(message.useModelDefaults);
+    }
+    if (message.priority !== undefined) {
+      writer.uint32(1200).int32(message.priority);
     }
     if (message.transcription !== undefined) {
       Transcription.encode(message.transcription, writer.uint32(882).fork()).join();
@@ -946,6 +954,14 @@ export const GenerationConfig: MessageFns<GenerationConfig> = {
             message.useModelDefaults = reader.bool();
             continue;
           }
+          case 150: {
+            if (tag !== 1200) {
+              break;
+            }
+
+            message.priority = reader.int32();
+            continue;
+          }
           case 110: {
             if (tag !== 882) {
               break;
@@ -1069,6 +1085,7 @@ export const GenerationConfig: MessageFns<GenerationConfig> = {
       : undefined;
     message.useCache = object.useCache ?? undefined;
     message.useModelDefaults = object.useModelDefaults ?? undefined;
+    message.priority = object.priority ?? undefined;
     message.transcription = (object.transcription !== undefined && object.transcription !== null)
       ? Transcription.fromPartial(object.transcription)
       : undefined;

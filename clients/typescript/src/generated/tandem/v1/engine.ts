@@ -47,7 +47,23 @@ export interface EngineRequest {
     | AnswerLayout
     | undefined;
   /** For a model that embeds or reranks, in place of inputs, config and output. The answer is in `pooled`. */
-  pooling: PoolingRequest | undefined;
+  pooling:
+    | PoolingRequest
+    | undefined;
+  /** Whom a preprocessor sends this for. Unset: the call's own API key or, with no keys, its connection. */
+  sender: Sender | undefined;
+}
+
+/** A caller among whom the engine is shared. */
+export interface Sender {
+  /** Requests with the same id have one share. */
+  id: string;
+  /** For metrics. */
+  name: string;
+  /** From 0.01 to 100. */
+  weight: number;
+  /** The most that config.priority may be. */
+  maxPriority: number;
 }
 
 export interface PoolingRequest {
@@ -126,6 +142,7 @@ function createBaseEngineRequest(): EngineRequest {
     adapter: "",
     layout: undefined,
     pooling: undefined,
+    sender: undefined,
   };
 }
 
@@ -160,6 +177,9 @@ export const EngineRequest: MessageFns<EngineRequest> = {
     }
     if (message.pooling !== undefined) {
       PoolingRequest.encode(message.pooling, writer.uint32(242).fork()).join();
+    }
+    if (message.sender !== undefined) {
+      Sender.encode(message.sender, writer.uint32(322).fork()).join();
     }
     return writer;
   },
@@ -257,6 +277,14 @@ export const EngineRequest: MessageFns<EngineRequest> = {
             message.pooling = PoolingRequest.decode(reader, reader.uint32());
             continue;
           }
+          case 40: {
+            if (tag !== 322) {
+              break;
+            }
+
+            message.sender = Sender.decode(reader, reader.uint32());
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -296,6 +324,100 @@ export const EngineRequest: MessageFns<EngineRequest> = {
     message.pooling = (object.pooling !== undefined && object.pooling !== null)
       ? PoolingRequest.fromPartial(object.pooling)
       : undefined;
+    message.sender = (object.sender !== undefined && object.sender !== null)
+      ? Sender.fromPartial(object.sender)
+      : undefined;
+    return message;
+  },
+};
+
+function createBaseSender(): Sender {
+  return { id: "", name: "", weight: 0, maxPriority: 0 };
+}
+
+export const Sender: MessageFns<Sender> = {
+  encode(message: Sender, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.id !== "") {
+      writer.uint32(10).string(message.id);
+    }
+    if (message.name !== "") {
+      writer.uint32(18).string(message.name);
+    }
+    if (message.weight !== 0) {
+      writer.uint32(25).double(message.weight);
+    }
+    if (message.maxPriority !== 0) {
+      writer.uint32(32).int32(message.maxPriority);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): Sender {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseSender();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.id = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.name = reader.string();
+            continue;
+          }
+          case 3: {
+            if (tag !== 25) {
+              break;
+            }
+
+            message.weight = reader.double();
+            continue;
+          }
+          case 4: {
+            if (tag !== 32) {
+              break;
+            }
+
+            message.maxPriority = reader.int32();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<Sender>): Sender {
+    return Sender.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<Sender>): Sender {
+    const message = createBaseSender();
+    message.id = object.id ?? "";
+    message.name = object.name ?? "";
+    message.weight = object.weight ?? 0;
+    message.maxPriority = object.maxPriority ?? 0;
     return message;
   },
 };
