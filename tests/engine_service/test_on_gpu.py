@@ -29,7 +29,7 @@ def _logprobs(result):
 )
 def test_float32_gives_the_tokens_of_generate(tiny, name):
     """A GPU's random draws are not those of torch, so no case samples."""
-    oracle, settings = Oracle(tiny(name)), {"cache_tokens": 640, "step_tokens": 48, "assistant_model": str(tiny(name))}
+    oracle, settings = Oracle(tiny(name)), {"step_tokens": 48, "assistant_model": str(tiny(name))}
     cases = draw_cases(oracle, name, 32, ["greedy", "beam", "lookup", "assistant"])
     cases = [case for case in cases if "seed" not in case[1]]
     with start_engine(tiny(name), device="cuda", precision="exact", **settings) as engine:

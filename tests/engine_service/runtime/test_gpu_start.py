@@ -9,9 +9,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine_service.cache.prompt import Prompt
+from engine_service.kernels.experts import Neurons, StoredExpert
 from engine_service.kernels.layout import KVLayout, LayerCache
+from engine_service.kernels.operands import Activation
 from engine_service.models.loading import load_model
-from engine_service.runtime import capacity, step_size
+from engine_service.runtime import capacity, step_size, storage
 from engine_service.runtime.backend import gpu_dtype
 from engine_service.runtime.model import ModelRuntime
 from engine_service.weights.formats import open_weights
@@ -63,9 +65,6 @@ def test_families_that_overflow_float16_never_run_in_it(model_type, stored, has_
 
 
 def test_int8_puts_no_floats_on_the_device_on_its_way():
-    from engine_service.kernels.experts import Neurons, StoredExpert
-    from engine_service.kernels.operands import Activation
-
     kernels, weight = triton_kernels(torch.bfloat16, "meta", int8=True), torch.randn(512, 512).bfloat16()
     with Allocations("meta") as allocations:
         kernels.pack_stacked([weight, weight], None, Activation.SILU, gated=True)
@@ -98,7 +97,7 @@ def test_the_cache_takes_its_share_of_what_the_largest_step_leaves(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mixtral", "qwen3-next", "phi"))]
+    "name", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mixtral", "qwen3-next", "t5", "phi"))]
 )
 @torch.inference_mode()
 def test_the_largest_step_runs_before_there_is_a_cache(tiny, monkeypatch, name):
@@ -111,6 +110,7 @@ def test_the_largest_step_runs_before_there_is_a_cache(tiny, monkeypatch, name):
         return allocations.bytes
 
     monkeypatch.setattr(step_size, "peak_bytes", allocated)
+    monkeypatch.setattr(type(checkpoint), "encoder_context_length", 6)
     few, more = (
         step_size.largest_step_bytes(checkpoint, model, kernels, engine_settings(step_tokens=rows)) for rows in (2, 4)
     )
@@ -158,18 +158,16 @@ class FullGpu:
 
 @pytest.mark.parametrize("failing_call", ["cuMemCreate", "cuMemMap", "cuMemSetAccess"])
 def test_a_dynamic_cache_keeps_what_it_got_from_a_full_gpu(monkeypatch, failing_call):
-    from engine_service.runtime.storage import DynamicStorage
-
     driver, blocks_a_slab = FullGpu(2, failing_call), 64
     monkeypatch.setattr(ctypes, "CDLL", lambda _: driver)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch, "as_tensor", lambda *_, **__: torch.empty(2**30, dtype=torch.uint8, device="meta"))
-    storage = DynamicStorage(1024, 2**20, torch.device("cuda"))
-    assert storage.secure(200) == 2 * blocks_a_slab
+    cache = storage.DynamicStorage(1024, 2**20, torch.device("cuda"))
+    assert cache.secure(200) == 2 * blocks_a_slab
     assert (len(driver.mapped), driver.handles) == (2, 0)
     driver.room = 9
-    assert storage.secure(200) == 4 * blocks_a_slab
+    assert cache.secure(200) == 4 * blocks_a_slab
 
 
 def test_deterministic_refuses_a_model_for_which_it_cannot_hold(tiny):
@@ -178,3 +176,11 @@ def test_deterministic_refuses_a_model_for_which_it_cannot_hold(tiny):
         pass
     with start_engine(tiny("llama"), deterministic=True) as engine:
         assert engine.info().deterministic
+
+
+def test_the_second_tier_pins_no_more_than_it_holds(monkeypatch):
+    runtime = mock.Mock()
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "check_error", lambda _: None)
+    storage._PinnedTier(slots=129, block_bytes=2**15)
+    runtime.cudaHostRegister.assert_called_once_with(mock.ANY, 129 * 2**15, 0)
