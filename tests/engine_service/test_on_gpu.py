@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from engine_service.runtime.step_size import peak_bytes
+from tests.support.adapters import AdaptedOracle, save_all
 from tests.support.drawing import draw_prompt
 from tests.support.engines import start_engine
 from tests.support.family_checks import CASES, QUARTER, answers, draw_cases
@@ -37,6 +38,18 @@ def test_float32_gives_the_tokens_of_generate(tiny, name):
         for (prompt, options), result in zip(cases, engine.all(cases), strict=True):
             oracle.check(result, prompt, **options)
         engine.assert_no_leak()
+
+
+def test_adapters_that_load_after_the_graphs_are_captured(tiny, tmp_path):
+    kinds = {"plain": {}, "dora": {"use_dora": True, "modules_to_save": ["embed_tokens", "lm_head", "norm"]}}
+    model, adapters = tiny("llama"), save_all(tiny("llama"), tmp_path, kinds)
+    oracles = {name: AdaptedOracle(model, folder) for name, folder in adapters.items()} | {"": Oracle(model)}
+    cases = [(name, *case) for name in oracles for case in draw_cases(oracles[name], name, 8, ["greedy", "beam"])]
+    cases = [case for case in cases if "seed" not in case[2]]
+    with start_engine(model, device="cuda", precision="exact", adapter_dir=str(tmp_path)) as engine:
+        results = engine.all([(prompt, options | {"adapter": name}) for name, prompt, options in cases])
+    for (name, prompt, options), result in zip(cases, results, strict=True):
+        oracles[name].check(result, prompt, **options)
 
 
 @pytest.mark.parametrize(

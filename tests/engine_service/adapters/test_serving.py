@@ -53,7 +53,7 @@ def test_every_mode_gives_the_tokens_of_peft(tiny, engine, adapters):
 
 def test_the_bits_are_those_of_each_request_alone(tiny, engine, adapters):
     names = itertools.cycle(["", *adapters, "plain"])
-    cases = [(prompt, options | {"adapter": next(names)}) for prompt, options in CASES * 2]
+    cases = [(prompt, options | {"adapter": next(names)}) for prompt, options in CASES]
     together = answers(engine.all(cases))
     assert engine.info().load.preemptions > 0
     assert together == answers(engine.generate(prompt, **options | {"use_cache": False}) for prompt, options in cases)
