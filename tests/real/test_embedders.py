@@ -1,5 +1,6 @@
 """Real embedders and a real reranker, against sentence-transformers."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -56,3 +57,15 @@ def test_reranking():
     logits = np.array([each["score"] for each in expected])
     assert_allclose([each.score for each in results], logits, atol=1e-4)
     assert_allclose([each.score for each in normalized], 1 / (1 + np.exp(-logits)), atol=1e-5)
+
+
+def test_the_examples_in_the_docs(capsys):
+    page = (Path(__file__).parents[2] / "docs/embeddings.md").read_text("utf-8")
+    models = EMBEDDERS[0], "cross-encoder/ms-marco-MiniLM-L6-v2"
+    with services.serve("HuggingFaceTB/SmolLM2-135M-Instruct", *models, device="cpu", cache_tokens=2048) as address:
+        for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+            exec(block.replace("with Client(", f"with Client({str(address)!r}, "), {})
+    similarities, best, shapes = capsys.readouterr().out.splitlines()
+    assert re.fullmatch(r"\[ *0\.[7-9]\d* +-?0\.0\d* *\] 0", similarities)
+    assert best.startswith("1 ")
+    assert shapes == "{30: (7, 576)} (9, 7, 7)"
