@@ -104,7 +104,8 @@ def _tap(shapes: Shapes, readers: list[Attention], rows: int) -> Tap:
 def _with_tap(prompt: Prompt, tap: Tap, source: Prompt | None) -> TappedPrompt:
     """In a scope of its own, or the cache would supply rows that must run."""
     values = {each.name: getattr(prompt, each.name) for each in dataclasses.fields(Prompt)}
-    return TappedPrompt(**values | {"scope": private_scope(), "is_shared": False, "source": source}, tap=tap)
+    values.update(scope=private_scope(), is_shared=False, source=source)
+    return TappedPrompt(**values, tap=tap)
 
 
 def _values(tap: Tap, output: int | None) -> Iterator[LayerValues]:

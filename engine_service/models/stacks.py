@@ -26,7 +26,7 @@ class Block(Protocol):
 
 @dataclass
 class _WatchedBlock:
-    block: Any
+    block: Block
     # State 0 is what enters the block. Any other is what leaves it.
     state: int
     watch: Watch
