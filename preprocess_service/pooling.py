@@ -39,6 +39,8 @@ class Stages(Protocol):
 
     server: Server
 
+    def adapter_of(self, name: str) -> str: ...
+
     def off_loop(self, work: Callable[[], Any], *, is_light: bool) -> Awaitable[Any]: ...
 
     def submit(self, request: EngineRequest, observation: Observation, streaming: bool) -> Relay: ...
@@ -137,7 +139,7 @@ class Pooling:
         caller: Caller,
         observation: Observation,
     ) -> Vectors:
-        info = self._engines.require_engine()
+        info, adapter = self._engines.require_engine(), self._stages.adapter_of(request.model)
         is_light = request.ByteSize() <= _LIGHT_CALL_BYTES
         sentences: Sentences = await self._stages.off_loop(lambda: read(request), is_light=is_light)
         if observation.span:
@@ -153,7 +155,7 @@ class Pooling:
                 message = EngineRequest(
                     request_id=response.request_id, traceparent=caller.traceparent, sender=caller.as_sender()
                 )
-                message.pooling.unpooled_tokens = sentences.unpooled_tokens
+                message.adapter, message.pooling.unpooled_tokens = adapter, sentences.unpooled_tokens
                 for ids, types in sentences.items[group]:
                     given = {"prompt_token_ids": ids, "token_type_ids": types, "cache_salt": salt}
                     message.pooling.inputs.add(decoder_only=given)

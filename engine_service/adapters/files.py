@@ -43,7 +43,7 @@ class LoraSettings(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     peft_type: Literal["LORA"]
-    task_type: Literal["CAUSAL_LM", "SEQ_2_SEQ_LM"] | None = None
+    task_type: Literal["CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION", "SEQ_CLS"] | None = None
     r: PositiveInt = 8
     lora_alpha: FiniteFloat = 8
     use_rslora: bool = False

@@ -12,6 +12,7 @@ from engine_service.adapters.files import Unservable, read_files
 from engine_service.adapters.placing import place
 from engine_service.adapters.sites import Sites, find_sites, plain_name
 from engine_service.adapters.store import FOLDER_SLOTS, AdapterFolder, AdapterStore, Prepared
+from engine_service.adapters.tasks import check_task
 from engine_service.cache.prompt import Adapter
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.terms import TermTable
@@ -70,6 +71,7 @@ class _Loader:
     @torch.inference_mode()
     def prepare(self, adapter: Checkpoint) -> Prepared:
         files = read_files(adapter)
+        check_task(adapter, files.settings, self.base)
         changes = self.reader.read(files)
         if adapter is not self.base.adapter and adapter.has_other_chat_template(self.base):
             logger.warning("%s has a chat template of its own, which is used only where it is MODEL", adapter.name)
@@ -97,8 +99,6 @@ def open_adapters(
 ) -> tuple[AdapterStore, TermTable | None]:
     if not (slots := slot_count(checkpoint, settings)):
         return AdapterStore(), None
-    if model.pooler is not None:
-        raise StartupError(f"{checkpoint.name} embeds or reranks, and only a model that generates takes adapters")
     try:
         sites = find_sites(model)
     except NotImplementedError:

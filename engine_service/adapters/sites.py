@@ -14,7 +14,9 @@ from engine_service.kernels.terms import Term
 from engine_service.models.base import Model
 
 # What a model's name for a module begins with depends on its class, and on the release of transformers.
-_WRAPPERS = re.compile(r"^((base_model|_orig_mod|model|transformer|backbone|language_model|text_model|llm)\.)+")
+_WRAPPERS = re.compile(
+    r"^((base_model|_orig_mod|model|transformer|backbone|language_model|text_model|llm|bert|roberta|mpnet)\.)+"
+)
 _EMBEDDINGS = re.compile(r"^(wte|embeddings)(?=\.|$)")
 
 
@@ -50,8 +52,10 @@ def find_sites(model: Model, *, embeds: bool = True) -> Sites:
         hidden = watched.forward(watcher, torch.empty(1, stack.width, device=watcher.device), cast(PagedRows, None))
         if embeds:
             watched.embed(torch.zeros(1, dtype=torch.int32))
-        if embeds and stack is model.decoder:
+        if embeds and stack is model.decoder and model.pooler is None:
             watched.logits(watcher, hidden)
+    if embeds and model.pooler is not None:
+        watcher.operands |= {layer.sites: None for layer in model.pooler.layers if layer}
     return Sites([sites for sites in watcher.operands if sites], watcher.bare)
 
 

@@ -58,7 +58,7 @@ class Intake:
         resources, settings = self._resources, self._resources.settings
         adapter = adapter or resources.adapters.at_hand(message.adapter)
         if resources.main.model.pooler is not None or message.HasField("pooling"):
-            return accept_pooling(message, resources, self._prompts, submission)
+            return accept_pooling(message, resources, self._prompts, submission, adapter)
         requested = read_config(message.config)
         check_values(requested, resources.host.vocab_size, settings)
         options = resources.languages.resolve(resolve_options(requested, resources.defaults), requested)

@@ -4,7 +4,7 @@ from typing import Any
 
 import grpc
 
-from engine_service.cache.prompt import Prompt
+from engine_service.cache.prompt import Adapter, Prompt
 from engine_service.intake.inputs import PromptReader
 from engine_service.loop.pooling import PoolingTask
 from engine_service.models.pooling import Pooler
@@ -17,7 +17,9 @@ from tandem.v1.engine_pb2 import EngineRequest
 _FOR_GENERATION = ("inputs", "config", "negative_inputs", "output", "layout")
 
 
-def accept_pooling(message: EngineRequest, resources: Resources, reader: PromptReader, submission: Any) -> PoolingTask:
+def accept_pooling(
+    message: EngineRequest, resources: Resources, reader: PromptReader, submission: Any, adapter: Adapter | None
+) -> PoolingTask:
     pooler, name = resources.main.model.pooler, resources.main.checkpoint.name
     if pooler is None:
         raise FieldError("pooling", f"is set, but {name} only generates", grpc.StatusCode.FAILED_PRECONDITION)
@@ -33,7 +35,8 @@ def accept_pooling(message: EngineRequest, resources: Resources, reader: PromptR
     options, prompts = Options(use_cache=not pooler.is_encoder), []
     for index, inputs in enumerate(message.pooling.inputs):
         field = f"pooling.inputs[{index}]"
-        prompts.append(_for_pooler(reader.read(inputs, field, options), pooler, message.pooling.unpooled_tokens, field))
+        prompt = reader.read(inputs, field, options, adapter)
+        prompts.append(_for_pooler(prompt, pooler, message.pooling.unpooled_tokens, field))
     return PoolingTask(resources.host, prompts, submission)
 
 

@@ -28,6 +28,7 @@ class Pooler:
     modes: Sequence[PoolingMode]
     # In turn, after the pooling. None scales to unit length.
     layers: Sequence[Linear | None]
+    # Of an embedding, once it is cut as the checkpoint says.
     width: int
     # An encoder's rows see each other both ways, so a sequence runs whole. A decoder needs only its last row.
     is_encoder: bool
@@ -40,7 +41,7 @@ class Pooler:
     digest: str = ""
 
     def pool(self, ops: Kernels, hidden: Tensor, sequences: Sequence[Rows]) -> Tensor:
-        """float32 [sequences, width]."""
+        """A row of float32 for each sequence, not yet cut."""
         x = torch.cat([_reduce(hidden.float(), sequences, mode) for mode in self.modes], dim=1)
         if self.last_norm is not None:
             x = self.last_norm(ops, x.to(ops.dtype))

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import hashlib
 
-from engine_service.kernels.operands import Activation, Linear
+from engine_service.kernels.operands import Activation, Linear, SiteKind
 from engine_service.models.base import Model
 from engine_service.models.families import bert
 from engine_service.models.pooling import Pooler
@@ -64,12 +64,13 @@ def _load_decoder(family: Family, weights: Weights, settings: SentenceModel) -> 
 
 def _pooler(weights: Weights, settings: SentenceModel, head: list[Linear]) -> Pooler:
     config = weights.checkpoint.config
-    layers: list[Linear | None] = [*head]
+    layers: list[Linear | None] = [_as_head(layer) for layer in head]
     digest = hashlib.sha256(repr((settings.modes, settings.layers)).encode())
     for each in settings.layers:
         if isinstance(each, Dense):
             own = _weights_in(weights, each.folder)
-            layers.append(own.linear("linear", activation=_activation(weights, each)))
+            # It is no module of the model, so no adapter can change it.
+            layers.append(dataclasses.replace(own.linear("linear", activation=_activation(weights, each)), sites=()))
             digest.update(own.source.digest().encode())
         else:
             layers.append(None)
@@ -80,8 +81,14 @@ def _pooler(weights: Weights, settings: SentenceModel, head: list[Linear]) -> Po
         width = layer.out_features
     if width != (stated := settings.width(config.hidden_size)):
         raise ValueError(f"its last layer gives {width} values, not {stated}")
-    is_encoder = config.model_type in ENCODERS
+    width, is_encoder = min(width, settings.truncate_dim or width), config.model_type in ENCODERS
     return Pooler(settings.reranks, settings.modes, layers, width, is_encoder, digest=digest.hexdigest()[:8])
+
+
+def _as_head(layer: Linear) -> Linear:
+    """It gets one row for each sequence, so an adapter's terms must be looked up as they are for logits."""
+    sites = tuple(dataclasses.replace(site, kind=SiteKind.HEAD) for site in layer.sites)
+    return dataclasses.replace(layer, sites=sites)
 
 
 def _weights_in(weights: Weights, folder: str) -> Weights:

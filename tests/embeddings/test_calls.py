@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tandem_client import AsyncClient, TandemError
-from tests.support.sentence_models import POSITIONS, embedder, reranker, texts
+from tests.support.sentence_models import POSITIONS, as_embedder, embedder, reranker, save_encoder, texts
 
 TEXTS = [*texts(90), "", "  the dog \n", "<pad> the", "unknown words"]
 
@@ -53,6 +53,17 @@ def test_token_ids_run_as_they_are(embedding, oracle):
 def test_fewer_dimensions_keep_unit_length(embedding, oracle):
     expected = oracle.encode(TEXTS[:4], truncate_dim=9, normalize_embeddings=True)
     assert_allclose(embedding.embed(TEXTS[:4], dimensions=9).vectors, expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_cuts_its_vectors_and_does_not_normalize(tmp_path, served):
+    oracle = embedder(as_embedder(save_encoder(tmp_path, "roberta"), normalize=False, truncate_dim=20))
+    with served(tmp_path) as client:
+        assert_allclose(client.embed(TEXTS).vectors, oracle.encode(TEXTS), atol=1e-5)
+        assert_allclose(client.embed(TEXTS, dimensions=30).vectors, oracle.encode(TEXTS, truncate_dim=30), atol=1e-5)
+        unit = oracle.encode(TEXTS, normalize_embeddings=True)
+        assert_allclose(client.embed(TEXTS, normalize=True).vectors, unit, atol=1e-5)
+        assert client.info().embedding_size == 20
 
 
 def test_info(embedding, reranking):

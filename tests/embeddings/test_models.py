@@ -49,7 +49,9 @@ def embedded(engine, folder, copies=1, **options):
     return pooled(engine, reader_of(folder).for_embedding(request), copies)
 
 
-@pytest.mark.parametrize("model_type", ["bert", "roberta", "xlm-roberta", "camembert", "mpnet"])
+@pytest.mark.parametrize(
+    "model_type", ["bert", "roberta", "xlm-roberta", pytest.param("camembert", marks=pytest.mark.slow), "mpnet"]
+)
 def test_encoders_with_every_pooling(tmp_path, model_type):
     as_embedder(save_encoder(tmp_path, model_type), ALL_MODES, normalize=False, include_prompt=False)
     oracle = embedder(tmp_path)
