@@ -40,6 +40,10 @@ class Sequence:
         if source is not None:
             source._readers += 1
 
+    @property
+    def owner(self) -> Owner:
+        return self._owner
+
     def belongs_to(self, owner: Owner) -> bool:
         return self in owner.members
 

@@ -17,7 +17,9 @@ class SequenceSet:
         if prompt.source is not None:
             source_lane = lane.projector if prompt.source.is_encoded else lane.encoder
             assert source_lane is not None
-            known = (other for other in self.members if other.prompt is prompt.source and other.lane is source_lane)
+            # A source that is being tapped fills the same blocks as any other.
+            lanes = source_lane, source_lane.tapped
+            known = (other for other in self.members if other.prompt is prompt.source and other.lane in lanes)
             source = next(known, None) or Sequence(self, source_lane, prompt.source, list(prompt.source.tokens))
         kind = RecurrentSequence if lane.state_blocks else Sequence
         return kind(self, lane, prompt, list(prompt.tokens), source)

@@ -9,6 +9,7 @@ from engine_service.intake.inputs import PromptReader
 from engine_service.intake.internals import InternalsIntake, asks_for_internals
 from engine_service.intake.layout import read_layout
 from engine_service.intake.pooling import accept_pooling
+from engine_service.intake.speech import SpeechIntake
 from engine_service.loop.task import Task
 from engine_service.options.options import Mode, Options, OutputOptions
 from engine_service.options.ranges import check_range, check_values
@@ -17,7 +18,6 @@ from engine_service.request.draws import Draws, TorchDraws
 from engine_service.request.request import Request
 from engine_service.request.work import Strategy
 from engine_service.resources import Resources
-from engine_service.speech.transcribe import Transcriber
 from engine_service.strategies.assisted import assisted
 from engine_service.strategies.beam import beam_search
 from engine_service.strategies.sample import sample
@@ -43,6 +43,7 @@ class Intake:
         self, resources: Resources, max_answer_bytes: int = ListenSettings.max_unread_megabytes * 2**20
     ) -> None:
         self._resources, self._prompts = resources, PromptReader(resources)
+        self._speech = resources.speech and SpeechIntake(resources, resources.speech)
         self._internals = InternalsIntake(resources, max_answer_bytes)
 
     @staticmethod
@@ -79,11 +80,12 @@ class Intake:
         draws = self._draws(message, options)
         request = Request(resources.host, prompt, options, output_options, lengths, draws, negative)
         request.grammar = resources.grammars.compile(options, layout, settings.max_constraint_bytes)
-        strategy = resources.plugins.attach(request) or _STRATEGIES[options.mode]
+        custom = resources.plugins.attach(request)
+        strategy = custom or _STRATEGIES[options.mode]
         # Built now, which keeps the work off the engine's thread.
         _ = request.rules
-        if resources.speech is not None:
-            strategy = Transcriber(resources.speech, request, strategy)
+        if self._speech is not None:
+            strategy = self._speech.accept(message, request, lambda own: custom or _STRATEGIES[own.mode])
         if asks_for_internals(message.output):
             return self._internals.accept(message.output, request, strategy, submission)
         return Task(request, strategy, submission)

@@ -66,8 +66,8 @@ class InternalsIntake:
 
     def _check_served(self, name: str, request: Request, strategy: Strategy) -> None:
         settings = self._resources.settings
-        if isinstance(strategy, Transcriber) and (strategy.has_timestamps or not request.lengths.most):
-            problem = "a speech model gives them only for a transcription of one window, with no timestamps"
+        if isinstance(strategy, Transcriber) and (strategy.has_segments or not request.lengths.most):
+            problem = "a speech model gives them only for one window, with no timestamps or thresholds"
         elif settings.tensor_parallel > 1 and name == _ATTENTIONS:
             problem = "under --tensor-parallel no rank has all the heads"
         elif settings.tensor_parallel > 1 and request.host.device.type == "cuda" and not settings.eager:

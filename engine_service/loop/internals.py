@@ -87,12 +87,14 @@ class InternalsTask(Task):
         source_rows = len(prompt.source.tokens) if prompt.source else 0
         if prompt.source is not None:
             read = [*encoder.attentions.values(), *decoder.cross_attentions.values()]
-            source = _with_tap(prompt.source, _tap(encoder.shapes(source_rows), read, source_rows), None)
+            source = with_tap(prompt.source, empty_tap(encoder.shapes(source_rows), read, source_rows), None)
         rows = len(prompt.tokens) + generated
-        return _with_tap(prompt, _tap(decoder.shapes(rows, source_rows), [*decoder.attentions.values()], rows), source)
+        return with_tap(
+            prompt, empty_tap(decoder.shapes(rows, source_rows), [*decoder.attentions.values()], rows), source
+        )
 
 
-def _tap(shapes: Shapes, readers: list[Attention], rows: int) -> Tap:
+def empty_tap(shapes: Shapes, readers: list[Attention], rows: int) -> Tap:
     def zeros(*shape: int) -> torch.Tensor:
         # numpy's take no memory until they are written.
         return torch.from_numpy(np.zeros(shape, np.float32))
@@ -101,7 +103,7 @@ def _tap(shapes: Shapes, readers: list[Attention], rows: int) -> Tap:
     return Tap(**room, keys={each.cache: zeros(each.cache.kv_heads, rows, each.cache.head_dim) for each in readers})
 
 
-def _with_tap(prompt: Prompt, tap: Tap, source: Prompt | None) -> TappedPrompt:
+def with_tap(prompt: Prompt, tap: Tap, source: Prompt | None) -> TappedPrompt:
     """In a scope of its own, or the cache would supply rows that must run."""
     values = {each.name: getattr(prompt, each.name) for each in dataclasses.fields(Prompt)}
     values.update(scope=private_scope(), is_shared=False, source=source)

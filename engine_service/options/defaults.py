@@ -18,7 +18,7 @@ SPECIAL_TOKENS = ("eos_token_id", "decoder_start_token_id")
 _UNSERVED = (
     *("penalty_alpha", "dola_layers", "diversity_penalty", "force_words_ids", "constraints"),
     *("watermarking_config", "token_healing", "assistant_ensemble_weight"),
-    *("condition_on_prev_tokens", "no_speech_threshold", "force_unique_generate_call"),
+    "force_unique_generate_call",
 )
 
 

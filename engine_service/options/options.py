@@ -1,6 +1,6 @@
 """A request's options, as the engine holds them, and the mode that they choose."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from tandem.options.table import Constraint, DecodingOptions, Ids, PluginCall
@@ -47,5 +47,7 @@ class OutputOptions:
     include_stop_string: bool = False
     keep_special_tokens: bool = False
     processed_logprobs: bool = False
+    # Whether each token's logprobs are to be RatedLogprobs.
+    rates_tokens: bool = field(default=False, kw_only=True)
     # Special tokens that stay in the text even so: the marks of thoughts and calls, for the preprocessor to parse.
     shown_tokens: frozenset[int] = frozenset()

@@ -1,5 +1,6 @@
 """What a request has produced, and which part of it has yet to be sent."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import compress
@@ -24,10 +25,29 @@ class Logprobs(NamedTuple):
     top: list[tuple[int, float]]
 
 
+class RatedLogprobs(Logprobs):
+    # The token's log-probability after every processor, but at a temperature of 1. Whisper's thresholds go by it.
+    rating: float
+
+
+class Word(NamedTuple):
+    start_seconds: float
+    end_seconds: float
+    text: str
+
+
 class Segment(NamedTuple):
     start_seconds: float
     end_seconds: float
     text: str
+    token_ids: Sequence[int] = ()
+    token_timestamps: Sequence[float] = ()
+    words: Sequence[Word] = ()
+    window_start_seconds: float = 0.0
+    temperature: float = 0.0
+    avg_logprob: float | None = None
+    compression_ratio: float | None = None
+    no_speech_prob: float | None = None
 
 
 @dataclass(slots=True)

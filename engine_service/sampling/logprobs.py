@@ -8,9 +8,9 @@ from torch import Tensor
 from engine_service.device.reductions import top_in_order
 from engine_service.device.transfer import rows_at, upload
 from engine_service.output.scores import alternatives
-from engine_service.output.stream import Logprobs
+from engine_service.output.stream import Logprobs, RatedLogprobs
 from engine_service.sampling.grouping import Group
-from engine_service.sampling.item import Reader
+from engine_service.sampling.item import Item, Reader
 
 
 class GroupLogprobs:
@@ -20,17 +20,33 @@ class GroupLogprobs:
         # These must be read before `of` is called.
         self.readers: list[Reader] = []
         self._rows: dict[int, tuple[NDArray[Any], list[tuple[int, float]]]] = {}
+        self._ratings: dict[int, NDArray[Any]] = {}
         if any(item.work.request.output_options.logprobs is not None for item in group.items):
             self._launch(group, logits, columns, processed=False)
             self._launch(group, logits, columns, processed=True)
+            for item, span in group.spans():
+                if item.work.request.output_options.rates_tokens:
+                    self._rate(item, span, group.scores[span], columns[span])
 
     def of(self, row: int, column: int, token: int) -> Logprobs | None:
         found = self._rows.get(row)
-        return None if found is None else Logprobs(token, float(found[0][column]), found[1])
+        if found is None:
+            return None
+        if row not in self._ratings:
+            return Logprobs(token, float(found[0][column]), found[1])
+        rated = RatedLogprobs(token, float(found[0][column]), found[1])
+        rated.rating = float(self._ratings[row][column])
+        return rated
 
     def of_each(self, tokens: list[int]) -> list[Logprobs | None]:
         """Where each row has one column."""
         return [self.of(row, 0, token) if row in self._rows else None for row, token in enumerate(tokens)]
+
+    def _rate(self, item: Item, span: slice, scores: Tensor, columns: Tensor) -> None:
+        options = item.work.request.options
+        untempered = scores * options.temperature if options.samples else scores
+        ratings = untempered.log_softmax(-1).gather(1, columns)
+        self.readers.append(Reader([item], lambda rows: self._ratings.update(enumerate(rows, span.start)), (ratings,)))
 
     def _launch(self, group: Group, logits: Tensor, columns: Tensor, *, processed: bool) -> None:
         items, rows, batch_rows, counts = [], list[int](), list[int](), []

@@ -77,7 +77,7 @@ def _write_report(response: pb.GenerateResponse, report: Report, pieces: list[by
         if delta.language:
             output.language = delta.language
         for segment in delta.segments:
-            output.segments.add(**segment._asdict())
+            output.segments.add(**segment._asdict() | {"words": [word._asdict() for word in segment.words]})
     if report.prompt_logprobs:
         _add_logprobs(response.prompt_logprobs, report.prompt_logprobs, pieces)
     if report.summary is not None:

@@ -1,21 +1,23 @@
 """Reads audio as mono samples at the model's rate."""
 
-from collections.abc import Iterable, Iterator
-from itertools import chain
-
 import av
 import numpy as np
 from numpy.typing import NDArray
 
-from preprocess_service.media.containers import check_complete, check_seconds, declared_seconds, open_container
+from preprocess_service.media.containers import (
+    check_complete,
+    check_seconds,
+    declared_seconds,
+    ogg_links,
+    open_container,
+)
+from preprocess_service.media.playback import MAX_FORMAT_CHANGES, MAX_RATE, MIN_RATE, MonoTrack, play
 from tandem.errors import FieldError
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.tensors import decode_tensor
 from tandem.v1 import inputs_pb2 as pb
 
 _EXPECTED = "audio such as WAV, MP3, FLAC, Ogg, M4A or WebM"
-_MIN_RATE, _MAX_RATE = 1000, 384_000
-_MAX_CHANNELS = 8
 
 
 class AudioReader:
@@ -29,9 +31,9 @@ class AudioReader:
         return self._read_file(media.data, f"{field}.data", rate)
 
     def _read_samples(self, media: pb.Media, field: str, rate: int) -> NDArray[np.float32]:
-        if not _MIN_RATE <= media.sample_rate <= _MAX_RATE:
+        if not MIN_RATE <= media.sample_rate <= MAX_RATE:
             got = media.sample_rate if media.HasField("sample_rate") else "none"
-            raise FieldError(f"{field}.sample_rate", f"got {got}; raw samples need one from {_MIN_RATE} to {_MAX_RATE}")
+            raise FieldError(f"{field}.sample_rate", f"got {got}; raw samples need one from {MIN_RATE} to {MAX_RATE}")
         field = f"{field}.tensor"
         samples = decode_tensor(media.tensor, field)
         if samples.ndim != 1:
@@ -44,44 +46,31 @@ class AudioReader:
             return samples
         frame = av.AudioFrame.from_ndarray(samples[None], format="fltp", layout="mono")
         frame.sample_rate = media.sample_rate
-        return self._to_mono([frame], rate, field)
+        track = MonoTrack(rate, self._max_seconds, field)
+        track.add(frame)
+        return track.finish()
 
     def _read_file(self, data: bytes, field: str, rate: int) -> NDArray[np.float32]:
+        track, links = MonoTrack(rate, self._max_seconds, field), ogg_links(data)
+        if len(links) > MAX_FORMAT_CHANGES:
+            raise FieldError(field, f"is a chain of {len(links)} streams; at most {MAX_FORMAT_CHANGES} are allowed")
+        for link in links:
+            self._add_file(link, field, track)
+        return track.finish()
+
+    def _add_file(self, data: bytes, field: str, track: MonoTrack) -> None:
+        before = track.seconds
         with open_container(data, field, self._max_pixels, _EXPECTED) as container:
-            stream = next(iter(container.streams.audio), None)
+            stream, kind = next(iter(container.streams.audio), None), container.format.name
             if stream is None or stream.codec_context is None:
                 raise FieldError(field, f"has no sound that can be decoded; must be {_EXPECTED}")
-            declared = declared_seconds(container, stream) if _states_length(container.format.name, data) else 0.0
+            declared = declared_seconds(container, stream) if _states_length(kind, data) else 0.0
             check_seconds(declared, self._max_seconds, field)
-            samples = self._to_mono(_checked(container.decode(stream), field), rate, field)
-        check_complete(data, len(samples) / rate, declared, field)
-        return samples
-
-    def _to_mono(self, frames: Iterable[av.AudioFrame], rate: int, field: str) -> NDArray[np.float32]:
-        # FFmpeg's own downmix of floats is louder than either channel, so channels are averaged here.
-        resampler = av.AudioResampler(format="fltp", rate=rate)
-        pieces, count = [], 0
-        for frame in chain(frames, [None]):
-            for resampled in resampler.resample(frame):
-                pieces.append(resampled.to_ndarray().mean(axis=0, dtype=np.float32))
-                count += resampled.samples
-            # A header can understate the length.
-            check_seconds(count / rate, self._max_seconds, field)
-        if count == 0:
-            raise FieldError(field, "holds no sound; needs at least 1 sample")
-        samples: NDArray[np.float32] = np.concatenate(pieces)
-        if not np.isfinite(samples).all():
-            raise FieldError(field, "holds NaN or infinity; every sample must be finite")
-        return samples
-
-
-def _checked(frames: Iterable[av.AudioFrame], field: str) -> Iterator[av.AudioFrame]:
-    for frame in frames:
-        if not _MIN_RATE <= frame.sample_rate <= _MAX_RATE:
-            raise FieldError(field, f"got a rate of {frame.sample_rate} Hz; must be {_MIN_RATE} to {_MAX_RATE}")
-        if frame.layout.nb_channels > _MAX_CHANNELS:
-            raise FieldError(field, f"got {frame.layout.nb_channels} channels; at most {_MAX_CHANNELS} are allowed")
-        yield frame
+            ends_well = play(container, stream, track, field)
+        # With no length to go by, half a packet is the only sign of a cut. An MP3 often ends with a tag.
+        if not (ends_well or declared or kind == "mp3"):
+            raise FieldError(field, f"is truncated: it ends abruptly after {track.seconds:.1f} seconds")
+        check_complete(data, track.seconds, before + declared, field)
 
 
 def _states_length(format_name: str, data: bytes) -> bool:
@@ -91,4 +80,9 @@ def _states_length(format_name: str, data: bytes) -> bool:
     start = 0
     if data.startswith(b"ID3"):
         start = 10 + sum((byte & 0x7F) << 7 * (3 - index) for index, byte in enumerate(data[6:10]))
-    return any(tag in data[start : start + 64] for tag in (b"Xing", b"Info", b"VBRI"))
+    for tag, size_at in ((b"Xing", 12), (b"Info", 12), (b"VBRI", 10)):
+        if (at := data.find(tag, start, start + 64)) >= 0:
+            # FFmpeg sets the tag aside if a sixteenth more follows than it states, as when files are joined.
+            size = int.from_bytes(data[at + size_at : at + size_at + 4])
+            return len(data) - start <= size + size // 16
+    return False

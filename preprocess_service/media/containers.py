@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 import av
 from av.container import InputContainer
@@ -13,6 +14,8 @@ from tandem.errors import FieldError
 _FORMATS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,amr,mov,matroska,avi,mpegts,gif,apng"
 # Encoders pad and trim a little, so lengths never agree exactly.
 _SLACK_SECONDS = 0.25
+# The flags of the page that opens an Ogg stream.
+_FIRST_PAGE = b"\x02"
 
 
 @contextmanager
@@ -64,12 +67,26 @@ def _is_cut_riff(data: bytes) -> bool:
     return data.startswith(b"RIFF") and len(data) + 64 < size < 0x7F000000
 
 
+def ogg_links(data: bytes) -> list[bytes]:
+    """Ogg files that were joined, one by one: FFmpeg stops where their channels differ. Any other file is one link."""
+    starts, was_first = [0], True
+    for start, _ in _ogg_pages(data):
+        is_first = data[start + 5 : start + 6] == _FIRST_PAGE
+        if is_first and not was_first:
+            starts.append(start)
+        was_first = is_first
+    return [data[start:end] for start, end in pairwise([*starts, len(data)])]
+
+
 def _is_cut_ogg(data: bytes) -> bool:
-    offset = 0
-    while data.startswith(b"OggS", offset):
-        table = offset + 27
-        if table > len(data):
-            return True
-        segments = data[table - 1]
-        offset = table + segments + sum(data[table : table + segments])
-    return offset > len(data)
+    return any(end > len(data) for _, end in _ogg_pages(data))
+
+
+def _ogg_pages(data: bytes) -> Iterator[tuple[int, int]]:
+    start = 0
+    while data.startswith(b"OggS", start):
+        table = start + 27
+        segments = data[table - 1] if table <= len(data) else 0
+        end = table + segments + sum(data[table : table + segments])
+        yield start, end
+        start = end

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pillow_heif
 from numpy.typing import NDArray
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
@@ -16,13 +17,14 @@ from tandem.tensors import decode_tensor
 from tandem.v1 import inputs_pb2 as pb
 
 # Not all that Pillow reads: EPS, for one, is a program that it would hand to Ghostscript.
-_FORMATS = ["JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP", "AVIF", "PPM"]
+_FORMATS = ["JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP", "AVIF", "HEIF", "PPM"]
 
 
 class ImageReader:
     def __init__(self, settings: PreprocessSettings) -> None:
         self._max_pixels = settings.max_pixels
         Image.init()
+        pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
         self._formats = [name for name in _FORMATS if name in Image.OPEN]
         # Pillow's own guard covers what it allocates while it is still reading headers.
         Image.MAX_IMAGE_PIXELS = settings.max_pixels

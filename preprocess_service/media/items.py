@@ -28,6 +28,8 @@ class MediaItem:
     token_id: int = 0
     runs: Sequence[int] = ()
     uuid: str | None = None
+    # Of audio.
+    seconds: float | None = None
 
     @property
     def size(self) -> int:
@@ -35,4 +37,6 @@ class MediaItem:
 
     def to_message(self, placeholders: list[pb.TokenRange]) -> pb.MultiModalData:
         features = {name: encode_tensor(array) for name, array in self.features.items()}
-        return pb.MultiModalData(modality=self.modality, features=features, placeholders=placeholders, uuid=self.uuid)
+        return pb.MultiModalData(
+            modality=self.modality, features=features, placeholders=placeholders, uuid=self.uuid, seconds=self.seconds
+        )

@@ -32,9 +32,10 @@ class SpeechProcessor:
         if options.do_normalize:
             spread = np.sqrt(samples.var(dtype=np.float64) + 1e-7)
             samples = ((samples - samples.mean(dtype=np.float64)) / spread).astype(np.float32)
+        seconds = len(samples) / self.sample_rate
         # A clip is padded to one window. Longer audio stays as it is, for the engine to walk through.
         samples = np.pad(samples, (0, max(0, self._extractor.n_samples - len(samples))))
-        return MediaItem(pb.MODALITY_AUDIO, {"input_features": self._log_mel(samples)})
+        return MediaItem(pb.MODALITY_AUDIO, {"input_features": self._log_mel(samples)}, seconds=seconds)
 
     def _log_mel(self, samples: NDArray[np.float32]) -> NDArray[np.float32]:
         width, filters = len(self._window), self._extractor.mel_filters

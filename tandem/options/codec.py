@@ -53,8 +53,10 @@ def _write_constraint(constraint: Constraint) -> dict[str, Any]:
 
 
 def _read_transcription(message: pb.Transcription) -> Transcription:
+    given = {field.name: value for field, value in message.ListFields() if field.has_presence}
     return Transcription(
-        language=message.language if message.HasField("language") else None,
+        **given,
+        temperatures=tuple(message.temperatures) or None,
         translate=None if message.use_default_task else message.translate,
         return_timestamps=None if message.use_default_timestamps else message.return_timestamps,
     )

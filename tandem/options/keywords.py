@@ -40,7 +40,10 @@ def set_keyword(values: dict[str, Any], keyword: str, value: Any) -> None:
         values["constraint"] = Constraint._make((keyword, parsed))
     elif keyword in TRANSCRIPTION:
         part = "translate" if keyword == "task" else keyword
-        values["transcription"] = values.get("transcription", Transcription())._replace(**{part: parsed})
+        parts = {part: parsed}
+        if keyword == "return_timestamps" and value == "word":
+            parts["return_token_timestamps"] = True
+        values["transcription"] = values.get("transcription", Transcription())._replace(**parts)
     else:
         values[keyword] = parsed
 
@@ -135,6 +138,14 @@ def _translates(task: Any, name: str) -> bool:
     return bool(task == "translate")
 
 
+def _timestamps(value: Any, name: str) -> bool:
+    return value in ("segment", "word") or to_bool(value, name)
+
+
+def _temperatures(value: Any, name: str) -> tuple[float, ...]:
+    return tuple(to_float(each, f"each of {name}") for each in to_list(value, name, "a list of temperatures"))
+
+
 def _layers(value: Any, name: str) -> dict[str, list[int]] | None:
     if isinstance(value, bool):
         return {"indexes": []} if value else None
@@ -171,7 +182,16 @@ CONSTRAINTS = {
 TRANSCRIPTION = {
     "language": FORMS["string"],
     "task": Form('Literal["transcribe", "translate"]', _translates),
-    "return_timestamps": Form("bool", lambda value, name: value == "segment" or to_bool(value, name)),
+    "return_timestamps": Form('bool | Literal["segment", "word"]', _timestamps),
+    "return_token_timestamps": FORMS["bool"],
+    "initial_prompt": FORMS["string"],
+    "condition_on_prev_tokens": FORMS["bool"],
+    "compression_ratio_threshold": FORMS["double"],
+    "logprob_threshold": FORMS["double"],
+    "no_speech_threshold": FORMS["double"],
+    "temperatures": Form("Sequence[float]", _temperatures, holds_numbers=True),
+    "skip_silence": FORMS["bool"],
+    "split_at_silences": FORMS["bool"],
 }
 OPENAI_NAMES = {
     "max_tokens": "max_new_tokens",

@@ -31,6 +31,15 @@ class Transcription(NamedTuple):
     language: str | None = None
     translate: bool | None = None
     return_timestamps: bool | None = None
+    return_token_timestamps: bool | None = None
+    initial_prompt: str | None = None
+    condition_on_prev_tokens: bool | None = None
+    temperatures: tuple[float, ...] | None = None
+    compression_ratio_threshold: float | None = None
+    logprob_threshold: float | None = None
+    no_speech_threshold: float | None = None
+    skip_silence: bool | None = None
+    split_at_silences: bool | None = None
 
 
 class Range(NamedTuple):
@@ -76,10 +85,14 @@ def option(default: T, allowed: Range | None = None, *needs: Need, kw_only: bool
     return field(default=default, kw_only=kw_only, metadata={"entry": Entry(default, allowed, needs, **rest)})
 
 
+def _may_sample(wanted: Transcription | None) -> bool:
+    return wanted is not None and any(wanted.temperatures or ())
+
+
 ANY = Range(-LARGEST)
 POSITIVE = Range(1 / LARGEST)
 
-_SAMPLING = Need("needs do_sample", lambda given: given.do_sample)
+_SAMPLING = Need("needs do_sample", lambda given: given.do_sample or _may_sample(given.transcription))
 _BEAMS = Need("needs num_beams above 1", lambda given: given.num_beams > 1 or given.custom_generate is not None)
 _NO_BEAMS = Need("needs num_beams 1", lambda given: given.num_beams == 1)
 _NO_CUSTOM = Need("cannot be combined with custom_generate", lambda given: given.custom_generate is None)

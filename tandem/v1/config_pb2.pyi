@@ -168,18 +168,36 @@ class SequenceBiases(_message.Message):
     def __init__(self, values: _Optional[_Iterable[_Union[SequenceBias, _Mapping]]] = ...) -> None: ...
 
 class Transcription(_message.Message):
-    __slots__ = ("language", "translate", "return_timestamps", "use_default_task", "use_default_timestamps")
+    __slots__ = ("language", "translate", "return_timestamps", "use_default_task", "use_default_timestamps", "return_token_timestamps", "initial_prompt", "condition_on_prev_tokens", "temperatures", "compression_ratio_threshold", "logprob_threshold", "no_speech_threshold", "skip_silence", "split_at_silences")
     LANGUAGE_FIELD_NUMBER: _ClassVar[int]
     TRANSLATE_FIELD_NUMBER: _ClassVar[int]
     RETURN_TIMESTAMPS_FIELD_NUMBER: _ClassVar[int]
     USE_DEFAULT_TASK_FIELD_NUMBER: _ClassVar[int]
     USE_DEFAULT_TIMESTAMPS_FIELD_NUMBER: _ClassVar[int]
+    RETURN_TOKEN_TIMESTAMPS_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    CONDITION_ON_PREV_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURES_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSION_RATIO_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    NO_SPEECH_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    SKIP_SILENCE_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_AT_SILENCES_FIELD_NUMBER: _ClassVar[int]
     language: str
     translate: bool
     return_timestamps: bool
     use_default_task: bool
     use_default_timestamps: bool
-    def __init__(self, language: _Optional[str] = ..., translate: bool = ..., return_timestamps: bool = ..., use_default_task: bool = ..., use_default_timestamps: bool = ...) -> None: ...
+    return_token_timestamps: bool
+    initial_prompt: str
+    condition_on_prev_tokens: bool
+    temperatures: _containers.RepeatedScalarFieldContainer[float]
+    compression_ratio_threshold: float
+    logprob_threshold: float
+    no_speech_threshold: float
+    skip_silence: bool
+    split_at_silences: bool
+    def __init__(self, language: _Optional[str] = ..., translate: bool = ..., return_timestamps: bool = ..., use_default_task: bool = ..., use_default_timestamps: bool = ..., return_token_timestamps: bool = ..., initial_prompt: _Optional[str] = ..., condition_on_prev_tokens: bool = ..., temperatures: _Optional[_Iterable[float]] = ..., compression_ratio_threshold: _Optional[float] = ..., logprob_threshold: _Optional[float] = ..., no_speech_threshold: _Optional[float] = ..., skip_silence: bool = ..., split_at_silences: bool = ...) -> None: ...
 
 class SequenceBias(_message.Message):
     __slots__ = ("ids", "bias")

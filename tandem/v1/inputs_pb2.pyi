@@ -252,7 +252,7 @@ class EncoderDecoderInputs(_message.Message):
     def __init__(self, encoder_prompt_token_ids: _Optional[_Iterable[int]] = ..., encoder_prompt_embeds: _Optional[_Union[Tensor, _Mapping]] = ..., encoder_outputs: _Optional[_Union[Tensor, _Mapping]] = ..., encoder_multi_modal_data: _Optional[_Iterable[_Union[MultiModalData, _Mapping]]] = ..., decoder_prompt_token_ids: _Optional[_Iterable[int]] = ..., decoder_position_ids: _Optional[_Iterable[int]] = ..., decoder_multi_modal_data: _Optional[_Iterable[_Union[MultiModalData, _Mapping]]] = ..., mm_processor_kwargs: _Optional[str] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class MultiModalData(_message.Message):
-    __slots__ = ("modality", "features", "placeholders", "uuid")
+    __slots__ = ("modality", "features", "placeholders", "uuid", "seconds")
     class FeaturesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -264,11 +264,13 @@ class MultiModalData(_message.Message):
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     PLACEHOLDERS_FIELD_NUMBER: _ClassVar[int]
     UUID_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
     modality: Modality
     features: _containers.MessageMap[str, Tensor]
     placeholders: _containers.RepeatedCompositeFieldContainer[TokenRange]
     uuid: str
-    def __init__(self, modality: _Optional[_Union[Modality, str]] = ..., features: _Optional[_Mapping[str, Tensor]] = ..., placeholders: _Optional[_Iterable[_Union[TokenRange, _Mapping]]] = ..., uuid: _Optional[str] = ...) -> None: ...
+    seconds: float
+    def __init__(self, modality: _Optional[_Union[Modality, str]] = ..., features: _Optional[_Mapping[str, Tensor]] = ..., placeholders: _Optional[_Iterable[_Union[TokenRange, _Mapping]]] = ..., uuid: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class TokenRange(_message.Message):
     __slots__ = ("offset", "length")

@@ -151,6 +151,32 @@ class ToolCallFragment(_message.Message):
     def __init__(self, index: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class Segment(_message.Message):
+    __slots__ = ("start_seconds", "end_seconds", "text", "token_ids", "token_timestamps", "words", "window_start_seconds", "temperature", "avg_logprob", "compression_ratio", "no_speech_prob")
+    START_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    END_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_TIMESTAMPS_FIELD_NUMBER: _ClassVar[int]
+    WORDS_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_START_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    AVG_LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSION_RATIO_FIELD_NUMBER: _ClassVar[int]
+    NO_SPEECH_PROB_FIELD_NUMBER: _ClassVar[int]
+    start_seconds: float
+    end_seconds: float
+    text: str
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    token_timestamps: _containers.RepeatedScalarFieldContainer[float]
+    words: _containers.RepeatedCompositeFieldContainer[Word]
+    window_start_seconds: float
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+    def __init__(self, start_seconds: _Optional[float] = ..., end_seconds: _Optional[float] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., token_timestamps: _Optional[_Iterable[float]] = ..., words: _Optional[_Iterable[_Union[Word, _Mapping]]] = ..., window_start_seconds: _Optional[float] = ..., temperature: _Optional[float] = ..., avg_logprob: _Optional[float] = ..., compression_ratio: _Optional[float] = ..., no_speech_prob: _Optional[float] = ...) -> None: ...
+
+class Word(_message.Message):
     __slots__ = ("start_seconds", "end_seconds", "text")
     START_SECONDS_FIELD_NUMBER: _ClassVar[int]
     END_SECONDS_FIELD_NUMBER: _ClassVar[int]

@@ -6,6 +6,7 @@ import zlib
 
 import av
 import numpy as np
+import pillow_heif
 from PIL import Image
 
 
@@ -19,6 +20,13 @@ def image_file(image, kind="PNG", **options):
     file = io.BytesIO()
     image.save(file, kind, **options)
     return file.getvalue()
+
+
+def heic_file(image, orientation=1):
+    pillow_heif.register_heif_opener()
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return image_file(image, "HEIF", quality=95, exif=exif.tobytes())
 
 
 def png_claiming(width, height):

@@ -10,6 +10,7 @@ from huggingface_hub import snapshot_download
 from engine_service.options.defaults import generation_settings
 from engine_service.speech.controls import Speech
 from tandem.checkpoint import find_checkpoint
+from tandem.options.table import Transcription
 from tandem.tensors import encode_tensor
 from tandem.v1.inputs_pb2 import MODALITY_AUDIO, ProcessorInputs
 from tests.support.engines import start_engine
@@ -99,9 +100,11 @@ def test_an_old_file_is_served_with_the_ids_of_the_tokenizer(original, features,
         assert_as_generate(engine, original, features)
 
 
-@pytest.mark.parametrize("settings", [{"language": "elvish"}, {"task": "sing"}, {"return_timestamps": "word"}])
+@pytest.mark.parametrize(
+    "settings", [{"language": "elvish"}, {"task": "sing"}, {"return_timestamps": "char"}, {"no_speech_threshold": 0.6}]
+)
 def test_a_default_that_is_not_served_is_logged_and_left_out(original, tmp_path, settings, caplog):
     checkpoint = find_checkpoint(str(fine_tune(original, tmp_path, settings)), weights=False)
     speech = Speech(checkpoint, generation_settings(checkpoint), checkpoint.load_tokenizer(), window_frames=3000)
     assert f"sets {next(iter(settings))}, which is not served" in caplog.text
-    assert speech.defaults == (None, False, False)
+    assert speech.defaults == Transcription(None, False, False)

@@ -19,6 +19,7 @@ from tandem_client.results import (
     Timings,
     ToolCall,
     Usage,
+    Word,
 )
 
 __all__ = [
@@ -54,5 +55,6 @@ __all__ = [
     "ToolCall",
     "Usage",
     "Video",
+    "Word",
     "launch",
 ]

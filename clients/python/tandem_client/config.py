@@ -39,6 +39,7 @@ _UNSERVED = {
     "pixel_values": "pass the pictures as images",
     "prefill_chunk_size": _ON_THE_SERVER,
     "prefix_allowed_tokens_fn": _AS_A_PLUGIN,
+    "prompt_ids": "pass the text as initial_prompt",
     "streamer": "use Client.stream",
     "synced_gpus": _ON_THE_SERVER,
     "token_healing": "it is not implemented",
@@ -66,6 +67,9 @@ def build_config(options: Mapping[str, Any]) -> tuple[pb.GenerationConfig, Outpu
     output = {}
     for keyword, value in options.items():
         name = "logits_processors" if keyword == "logits_processor" else keyword
+        if name == "temperature" and isinstance(value, list | tuple) and "temperatures" not in options:
+            # As Whisper's generate() takes them.
+            name = "temperatures"
         if name in KEYWORDS:
             set_keyword(config, name, value)
         elif name in _OUTPUT_FORMS:
@@ -81,10 +85,10 @@ def config_as_keywords(config: pb.GenerationConfig) -> dict[str, Any]:
         match value:
             case Constraint(kind, allowed):
                 keywords[kind] = _plain(allowed)
-            case Transcription(language, translate, timestamps):
-                task = {True: "translate", False: "transcribe", None: None}[translate]
-                parts = {"language": language, "task": task, "return_timestamps": timestamps}
-                keywords |= {part: given for part, given in parts.items() if given is not None}
+            case Transcription():
+                parts = value._asdict()
+                parts["task"] = {True: "translate", False: "transcribe", None: None}[parts.pop("translate")]
+                keywords |= {part: _plain(given) for part, given in parts.items() if given is not None}
             case _:
                 # transformers has this pair as a tuple, and everything else as lists.
                 keywords[name] = value if name == "exponential_decay_length_penalty" else _plain(value)

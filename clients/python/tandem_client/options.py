@@ -114,7 +114,16 @@ class Options(PromptOptions, total=False):
     choices: Sequence[str] | None
     language: str | None
     task: Literal["transcribe", "translate"] | None
-    return_timestamps: bool | None
+    return_timestamps: bool | Literal["segment", "word"] | None
+    return_token_timestamps: bool | None
+    initial_prompt: str | None
+    condition_on_prev_tokens: bool | None
+    compression_ratio_threshold: float | None
+    logprob_threshold: float | None
+    no_speech_threshold: float | None
+    temperatures: Sequence[float] | None
+    skip_silence: bool | None
+    split_at_silences: bool | None
     # End of the generated part.
 
     # Another name of logits_processors.

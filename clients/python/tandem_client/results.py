@@ -46,10 +46,28 @@ class Logprob:
 
 
 @dataclass(slots=True)
+class Word:
+    start_seconds: float
+    end_seconds: float
+    # With the space before it, and its punctuation.
+    text: str
+
+
+@dataclass(slots=True)
 class Segment:
     start_seconds: float
     end_seconds: float
     text: str
+    token_ids: list[int] = field(default_factory=list, compare=False)
+    # With return_timestamps="word": when each token ends, and the words that they make.
+    token_timestamps: list[float] = field(default_factory=list)
+    words: list[Word] = field(default_factory=list)
+    # The rest is about the window that it was decoded in. The last three are measured if any threshold is set.
+    window_start_seconds: float = field(default=0.0, compare=False)
+    temperature: float = field(default=0.0, compare=False)
+    avg_logprob: float | None = field(default=None, compare=False)
+    compression_ratio: float | None = field(default=None, compare=False)
+    no_speech_prob: float | None = field(default=None, compare=False)
 
 
 @dataclass(slots=True)
@@ -151,6 +169,10 @@ class Result:
         return self.first.segments
 
     @property
+    def words(self) -> list[Word]:
+        return [word for segment in self.segments for word in segment.words]
+
+    @property
     def tool_calls(self) -> list[ToolCall]:
         return self.first.tool_calls
 
@@ -203,7 +225,7 @@ class ModelInfo:
 _FINISH_REASONS = {pb.FinishReason.Value(f"FINISH_REASON_{reason.name}"): reason for reason in FinishReason}
 _MODES = {pb.DecodingMode.Value(f"DECODING_MODE_{mode.name}"): mode for mode in DecodingMode}
 _MODALITIES = {code: name.removeprefix("MODALITY_").lower() for name, code in inputs_pb2.Modality.items()}
-_Record = TypeVar("_Record", Segment, ToolCall, ToolCallFragment, Usage, Timings)
+_Record = TypeVar("_Record", Word, ToolCall, ToolCallFragment, Usage, Timings)
 
 
 def read_result(response: pb.GenerateResponse) -> Result:
@@ -244,7 +266,7 @@ def _output(output: pb.Output) -> Output:
         finish_reason=_FINISH_REASONS.get(output.finish_reason),
         score=output.score if output.HasField("score") else None,
         logprobs=[_logprob(entry) for entry in output.logprobs],
-        segments=[_record(Segment, segment) for segment in output.segments],
+        segments=[_segment(segment) for segment in output.segments],
         language=output.language or None,
         tool_calls=[_record(ToolCall, call) for call in output.tool_calls],
         reasoning=output.reasoning,
@@ -257,6 +279,17 @@ def _output(output: pb.Output) -> Output:
 
 def _by_layer(tensors: Any) -> ByLayer:
     return {each.layer: np.frombuffer(each.values.data, "<f4").reshape(each.values.shape).copy() for each in tensors}
+
+
+def _segment(message: pb.Segment) -> Segment:
+    segment = Segment(message.start_seconds, message.end_seconds, message.text, list(message.token_ids))
+    segment.token_timestamps = list(message.token_timestamps)
+    segment.words = [_record(Word, word) for word in message.words]
+    segment.window_start_seconds, segment.temperature = message.window_start_seconds, message.temperature
+    if message.HasField("avg_logprob"):
+        segment.avg_logprob, segment.compression_ratio = message.avg_logprob, message.compression_ratio
+        segment.no_speech_prob = message.no_speech_prob
+    return segment
 
 
 def _logprob(entry: pb.TokenLogprobs) -> Logprob:

@@ -19,7 +19,7 @@ from preprocess_service.fronts.http.dialects.messages.answer import MessageAnswe
 from preprocess_service.fronts.http.dialects.messages.body import MessagesBody
 from preprocess_service.fronts.http.dialects.responses.answer import ResponseAnswer
 from preprocess_service.fronts.http.dialects.responses.body import ResponseBody
-from preprocess_service.fronts.http.dialects.transcription import TranscriptionBody, transcribe
+from preprocess_service.fronts.http.dialects.transcription import TranscriptionBody, transcribe, translate_speech
 from preprocess_service.fronts.http.errors import failures_as_bodies, speaks_anthropic
 from preprocess_service.fronts.http.front import Front, NamedModel
 from preprocess_service.fronts.http.openapi import Endpoint, describe
@@ -42,7 +42,8 @@ class Routes:
             self._generating("/v1/messages", "A message, in Anthropic's form", MessagesBody, MessageAnswer),
             self._post("/v1/responses/input_tokens", "Count a prompt", ResponseBody, tokens.count_for_response),
             self._post("/v1/messages/count_tokens", "Count a prompt", MessagesBody, tokens.count_for_message),
-            self._post("/v1/audio/transcriptions", "A transcription", TranscriptionBody, transcribe, is_form=True),
+            self._audio("/v1/audio/transcriptions", "A transcription", transcribe),
+            self._audio("/v1/audio/translations", "A translation into English", translate_speech),
             self._post("/v1/embeddings", "Embeddings", embeddings.EmbeddingBody, embeddings.embed),
             self._post("/v1/rerank", "Rank documents, in Cohere's form", embeddings.RerankBody, embeddings.rerank),
             self._post("/v2/rerank", "The same, for Cohere's later clients", embeddings.RerankBody, embeddings.rerank),
@@ -68,6 +69,11 @@ class Routes:
         is_form: bool = False,
     ) -> Endpoint:
         return Endpoint("POST", path, summary, partial(handle, self._front), body, is_form=is_form)
+
+    def _audio(
+        self, path: str, summary: str, handle: Callable[[Front, web.Request], Awaitable[web.StreamResponse]]
+    ) -> Endpoint:
+        return self._post(path, summary, TranscriptionBody, handle, is_form=True)._replace(streams=True)
 
     def _generating(
         self, path: str, summary: str, body: type[B], translate: Callable[[B, NamedModel], Answer]

@@ -36,11 +36,13 @@ class PromptFacts:
     length: int = 0
     # Of each token but the first, if asked for.
     logprobs: list[TokenLogprobs] = field(default_factory=list)
+    audio_seconds: float = 0.0
 
     def note(self, inputs: ProcessorInputs) -> None:
         pair = inputs.encoder_decoder
         self.token_ids = list(inputs.decoder_only.prompt_token_ids or pair.decoder_prompt_token_ids)
         self.length = len(self.token_ids) + len(pair.encoder_prompt_token_ids)
+        self.audio_seconds = sum(item.seconds for item in pair.encoder_multi_modal_data)
 
 
 class Piece(NamedTuple):
@@ -77,6 +79,9 @@ class Answer(ABC):
     def whole(self, pieces: list[Piece]) -> Json:
         """Without streaming, there is one piece for each prompt."""
 
+    async def respond(self, pieces: list[Piece], size: int, max_bytes: int) -> web.Response:
+        return await json_answer(lambda: self.whole(pieces), size, max_bytes)
+
 
 async def run(
     request: web.Request, answer: Answer, pipeline: Pipeline, caller: Caller, max_bytes: int
@@ -91,7 +96,7 @@ async def run(
             size += piece.size
             check_answer_size(size, max_bytes)
     held.sort(key=lambda piece: piece.prompt.position)
-    return await json_answer(lambda: answer.whole(held), size, max_bytes)
+    return await answer.respond(held, size, max_bytes)
 
 
 async def _pieces(answer: Answer, pipeline: Pipeline, caller: Caller) -> AsyncGenerator[Piece, None]:

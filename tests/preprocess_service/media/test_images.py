@@ -10,7 +10,7 @@ from PIL import Image
 
 from tandem.tensors import decode_tensor, encode_tensor
 from tests.preprocess_service.helpers import SMOLVLM, preprocess, refused, request, stub
-from tests.preprocess_service.media_files import audio_file, image_file, picture, png_claiming, tones
+from tests.preprocess_service.media_files import audio_file, heic_file, image_file, picture, png_claiming, tones
 
 WHOLE = {"do_image_splitting": False, "size": {"longest_edge": 512}}
 PNG = image_file(picture())
@@ -122,6 +122,8 @@ FILES = {
     "cmyk jpeg": (lambda: image_file(TILE.convert("CMYK"), "JPEG", quality=95), TILE),
     "1-bit": (lambda: image_file(HALVES.convert("1")), HALVES),
     "webp": (lambda: image_file(TILE, "WEBP", quality=95), TILE),
+    "heic": (lambda: heic_file(TILE), TILE),
+    "turned heic": (lambda: heic_file(TILE.rotate(90, expand=True), orientation=6), TILE),
     "animated gif": (lambda: image_file(GREY, "GIF", save_all=True, append_images=[HALVES]), GREY),
     "tiff": (lambda: image_file(TILE, "TIFF", compression="tiff_lzw"), TILE),
     "bmp": (lambda: image_file(TILE, "BMP"), TILE),
@@ -135,10 +137,10 @@ def test_a_file_gives_the_picture_that_a_viewer_shows(vision, name):
     assert np.abs(got - np.asarray(shown.convert("RGB"))).mean() < 2
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG", "GIF", "WEBP", "TIFF", "BMP"])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "GIF", "WEBP", "TIFF", "BMP", "HEIF"])
 @pytest.mark.parametrize("share", [0.001, 0.5])
 def test_a_truncated_file_is_refused(vision, kind, share):
-    data = image_file(TILE, kind)
+    data = heic_file(TILE) if kind == "HEIF" else image_file(TILE, kind)
     with refused("prompt.media[0].data"):
         send(vision, {"data": data[: int(len(data) * share)]})
 

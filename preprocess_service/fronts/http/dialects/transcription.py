@@ -1,86 +1,99 @@
-"""Translates /v1/audio/transcriptions, both ways."""
+"""Translates /v1/audio/transcriptions and /v1/audio/translations, both ways."""
 
+import asyncio
 import html
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
+from grpc import StatusCode
 from pydantic import Field, WithJsonSchema
 from pydantic_core import from_json
 
-from preprocess_service.fronts.http.bodies import Refused, validate
-from preprocess_service.fronts.http.errors import in_terms_of
-from preprocess_service.fronts.http.front import Front
+from preprocess_service.fronts.http.bodies import Json, Refused, validate
+from preprocess_service.fronts.http.errors import Failure
+from preprocess_service.fronts.http.front import Front, NamedModel
 from preprocess_service.fronts.http.options import DecodingBody, require_one_output
+from preprocess_service.fronts.http.running import Answer, Piece, run
 from preprocess_service.fronts.http.translation import Translation
-from tandem.errors import FieldError
+from tandem.errors import FieldError, RequestError
+from tandem.options.keywords import TRANSCRIPTION
+from tandem.v1.config_pb2 import GenerationConfig
 from tandem.v1.inputs_pb2 import MODALITY_AUDIO
-from tandem.v1.outputs_pb2 import Output
+from tandem.v1.outputs_pb2 import FINISH_REASON_CAPACITY, Output, Segment
 
 _TIMED_FORMATS = ("verbose_json", "srt", "vtt")
-_TEXT_FIELDS = ("model", "language", "prompt")
-_Granularity = Annotated[Any, Refused("only segments are timed", but=("segment",))]
+_TEXT_FIELDS = ("model", "language", "prompt", "initial_prompt")
+_GRANULARITIES = "timestamp_granularities[]"
+# They apply in place of the model's.
+_DEFAULTS = {
+    "compression_ratio_threshold": 2.4,
+    "logprob_threshold": -1.0,
+    "no_speech_threshold": 0.6,
+    "skip_silence": True,
+}
+_TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 
 
 class TranscriptionBody(DecodingBody):
     file: Annotated[Any, WithJsonSchema({"type": "string", "format": "binary"})]
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
-    granularity: _Granularity = Field(None, alias="timestamp_granularities[]")
-    stream: Annotated[Any, Refused("a transcription comes whole", but=(False,))] = None
-    prompt: Annotated[Any, Refused("a transcription takes no hint", but=("",))] = None
+    granularities: list[Literal["segment", "word"]] = Field([], alias=_GRANULARITIES)
+    stream: bool = False
+    prompt: str = Field("", description="Sets initial_prompt.")
+    chunking_strategy: Literal["auto"] | None = Field(None, description="Sets split_at_silences.")
+    include: Annotated[Any, Refused("verbose_json has each segment's avg_logprob")] = Field(None, alias="include[]")
 
 
-async def transcribe(front: Front, request: web.Request) -> web.Response:
+async def transcribe(front: Front, request: web.Request, *, task: str | None = None) -> web.StreamResponse:
     caller = front.identify(request)
-    translation, kind = await front.read_form(request, _read_transcription)
-    message = translation.request
-    with in_terms_of(translation.names):
-        response = await front.catalog.find(message.model).generate(message, caller)
-    return _transcript(response.outputs[0], kind)
+    translation, body = await front.read_form(request, partial(_read_form, task=task))
+    model = NamedModel(front.catalog, body.model)
+    answer = _Transcript(translation, model, body)
+    return await run(request, answer, model.pipeline, caller, front.max_answer_bytes)
 
 
-def _read_transcription(form: Mapping[str, Any]) -> tuple[Translation, str]:
-    """Also returns the format of the answer."""
+async def translate_speech(front: Front, request: web.Request) -> web.StreamResponse:
+    return await transcribe(front, request, task="translate")
+
+
+def _read_form(form: Mapping[str, Any], task: str | None) -> tuple[Translation, TranscriptionBody]:
     if not isinstance(upload := form.get("file"), web.FileField):
         raise FieldError("file", "is missing; send the audio as a file of a multipart form")
-    # Of several granularities, the one that would be refused must not be lost.
-    neutral = (("language", ""), ("timestamp_granularities[]", "segment"))
-    fields = {name: _value(name, value) for name, value in form.items() if (name, value) not in neutral}
-    if fields.get("response_format") in _TIMED_FORMATS:
-        fields["return_timestamps"] = True
-    body = validate(TranscriptionBody, fields)
-    body.read_config(translation := Translation())
+    body = validate(TranscriptionBody, _fields(form, task))
+    if body.stream and body.response_format not in ("json", "text"):
+        raise FieldError("stream", f"cannot be combined with the response_format {body.response_format}")
+    if "word" in body.granularities and body.response_format != "verbose_json":
+        raise FieldError(_GRANULARITIES, "has word, which needs the response_format verbose_json")
+    translation = Translation()
+    translation.names |= {f"config.transcription.{name}": name for name in TRANSCRIPTION}
+    translation.names |= {"config.transcription.translate": "task", "prompt.media[0]": "file"}
+    body.read_config(translation)
     require_one_output(translation, "a transcription has one text")
-    request, config = translation.request, translation.request.config
-    request.prompt.media.add(modality=MODALITY_AUDIO, data=upload.file.read())
-    translation.names["prompt.media[0]"] = "file"
-    if config.HasField("temperature") and not config.HasField("do_sample"):
-        config.do_sample = config.temperature != 0
-    return translation, body.response_format
+    for name, option, value in (
+        ("prompt", "initial_prompt", body.prompt),
+        ("chunking_strategy", "split_at_silences", body.chunking_strategy is not None),
+        (_GRANULARITIES, "return_token_timestamps", "word" in body.granularities),
+    ):
+        if value:
+            _set_by_other_name(translation, name, option, value)
+    _add_defaults(translation.request.config)
+    translation.request.prompt.media.add(modality=MODALITY_AUDIO, data=upload.file.read())
+    return translation, body
 
 
-def _transcript(output: Output, kind: str) -> web.Response:
-    text = output.text.strip()
-    if kind == "json":
-        return web.json_response({"text": text})
-    if kind == "verbose_json":
-        segments = [
-            {"id": index, "start": each.start_seconds, "end": each.end_seconds, "text": each.text}
-            for index, each in enumerate(output.segments)
-        ]
-        return web.json_response({"text": text, "language": output.language, "segments": segments})
-    if kind != "text":
-        cues = ["WEBVTT"] if kind == "vtt" else []
-        for number, each in enumerate(output.segments, 1):
-            times = f"{_clock(each.start_seconds)} --> {_clock(each.end_seconds)}"
-            words = " ".join(each.text.split())
-            if kind == "vtt":
-                cues.append(f"{times}\n{html.escape(words, quote=False)}")
-            else:
-                cues.append(f"{number}\n{times.replace('.', ',')}\n{words}")
-        text = "\n\n".join(cues)
-    return web.Response(text=text + "\n", headers={"X-Content-Type-Options": "nosniff"})
+def _fields(form: Mapping[str, Any], task: str | None) -> Json:
+    fields = {name: _value(name, value) for name, value in form.items() if (name, value) != ("language", "")}
+    if _GRANULARITIES in fields:
+        fields[_GRANULARITIES] = [value for name, value in form.items() if name == _GRANULARITIES]
+    if fields.get("response_format") in _TIMED_FORMATS and fields.get("return_timestamps") != "word":
+        fields["return_timestamps"] = True
+    if task is not None and fields.setdefault("task", task) != task:
+        raise FieldError("task", f"must be {task} at this path")
+    return fields
 
 
 def _value(name: str, value: Any) -> Any:
@@ -89,6 +102,120 @@ def _value(name: str, value: Any) -> Any:
         with suppress(ValueError):
             return from_json(value, allow_inf_nan=False)
     return value
+
+
+def _set_by_other_name(translation: Translation, name: str, option: str, value: Any) -> None:
+    config = translation.request.config
+    wanted = _transcription(config)
+    if wanted.HasField(option) and getattr(wanted, option) != value:
+        raise FieldError(name, f"cannot be combined with {option}")
+    setattr(wanted, option, value)
+    translation.names[f"config.transcription.{option}"] = name
+
+
+def _transcription(config: GenerationConfig) -> Any:
+    if not config.HasField("transcription"):
+        config.transcription.use_default_task = config.transcription.use_default_timestamps = True
+    return config.transcription
+
+
+def _add_defaults(config: GenerationConfig) -> None:
+    wanted = _transcription(config)
+    for name, value in _DEFAULTS.items():
+        if not wanted.HasField(name):
+            setattr(wanted, name, value)
+    if config.HasField("do_sample") or wanted.temperatures:
+        return
+    if config.temperature:
+        config.do_sample = True
+    else:
+        wanted.temperatures[:] = _TEMPERATURES
+
+
+class _Transcript(Answer):
+    names_events = False
+
+    def __init__(self, translation: Translation, model: NamedModel, body: TranscriptionBody) -> None:
+        super().__init__(f"transcript-{uuid.uuid4().hex}", translation, model, stream=body.stream)
+        self._format, self._wanted = body.response_format, translation.request.config.transcription
+        self._sent: list[str] = []
+        # Spaces that are sent only if more text follows.
+        self._held = ""
+
+    def events(self, piece: Piece) -> Iterable[Json]:
+        for output in piece.response.outputs:
+            _check_whole(output)
+            text = self._held + output.text if self._sent else output.text.lstrip()
+            delta = text.rstrip()
+            self._held = text[len(delta) :]
+            if delta:
+                self._sent.append(delta)
+                yield {"type": "transcript.text.delta", "delta": delta}
+
+    def closing_events(self) -> Iterable[Json]:
+        yield {"type": "transcript.text.done", "text": "".join(self._sent)}
+
+    def failure_events(self, failure: Failure) -> Iterable[Json]:
+        yield failure.for_openai()
+
+    def whole(self, pieces: list[Piece]) -> Json:
+        (piece,) = pieces
+        (output,) = piece.response.outputs
+        _check_whole(output)
+        answer: Json = {"text": output.text.strip()}
+        if self._format == "verbose_json":
+            answer |= {
+                "task": "translate" if piece.response.config.transcription.translate else "transcribe",
+                "language": output.language,
+                "duration": piece.prompt.audio_seconds,
+                "segments": [_segment(number, each) for number, each in enumerate(output.segments)],
+            }
+            if self._wanted.return_token_timestamps:
+                answer["words"] = [
+                    {"word": word.text.strip(), "start": word.start_seconds, "end": word.end_seconds}
+                    for each in output.segments
+                    for word in each.words
+                ]
+        return answer
+
+    async def respond(self, pieces: list[Piece], size: int, max_bytes: int) -> web.Response:
+        if self._format.endswith("json"):
+            return await super().respond(pieces, size, max_bytes)
+        text = await asyncio.to_thread(_as_text, pieces[0].response.outputs[0], self._format)
+        return web.Response(text=text + "\n", headers={"X-Content-Type-Options": "nosniff"})
+
+
+def _check_whole(output: Output) -> None:
+    """These answers have no finish reason to tell of it."""
+    if output.finish_reason == FINISH_REASON_CAPACITY:
+        raise RequestError(StatusCode.RESOURCE_EXHAUSTED, "The engine's cache is too small to finish this transcript")
+
+
+def _segment(number: int, segment: Segment) -> Json:
+    measures = ("temperature", "avg_logprob", "compression_ratio", "no_speech_prob")
+    return {
+        "id": number,
+        "seek": round(segment.window_start_seconds * 100),
+        "start": segment.start_seconds,
+        "end": segment.end_seconds,
+        "text": segment.text,
+        "tokens": list(segment.token_ids),
+    } | {name: getattr(segment, name) for name in measures}
+
+
+def _as_text(output: Output, kind: str) -> str:
+    _check_whole(output)
+    if kind == "text":
+        return output.text.strip()
+    cues = ["WEBVTT"] if kind == "vtt" else []
+    for number, each in enumerate(output.segments, 1):
+        times = f"{_clock(each.start_seconds)} --> {_clock(each.end_seconds)}"
+        words = " ".join(each.text.split())
+        if kind == "vtt":
+            cues.append(f"{times}\n{html.escape(words, quote=False)}")
+        else:
+            cues.append(f"{number}\n{times.replace('.', ',')}\n{words}")
+    return "\n\n".join(cues)
 
 
 def _clock(seconds: float) -> str:

@@ -120,10 +120,27 @@ def test_transcriptions():
         assert transcribe(language="de", extra_body={"num_beams": 5}).text == "a <b>"
         config = front.engine.next().request.config
         assert (config.transcription.language, config.num_beams, config.do_sample) == ("de", 5, False)
+        wanted = config.transcription
+        assert (wanted.compression_ratio_threshold, wanted.logprob_threshold, wanted.no_speech_threshold) == (
+            2.4,
+            -1,
+            0.6,
+        )
+        assert (wanted.temperatures, wanted.skip_silence) == ([0, 0.2, 0.4, 0.6, 0.8, 1], True)
+        transcribe(temperature=0.3, prompt="12", chunking_strategy="auto", extra_body={"skip_silence": False})
+        wanted = (config := front.engine.next().request.config).transcription
+        assert (config.do_sample, wanted.temperatures, wanted.skip_silence) == (True, [], False)
+        assert (wanted.initial_prompt, wanted.split_at_silences, wanted.use_default_task) == ("12", True, True)
         assert transcribe(response_format="srt") == "1\n00:00:00,500 --> 00:01:01,250\na <b>\n"
         assert transcribe(response_format="vtt") == "WEBVTT\n\n00:00:00.500 --> 00:01:01.250\na &lt;b&gt;\n"
         assert transcribe(response_format="verbose_json").segments[0].end == 61.25
-        for options, param in (({"data": b"not audio"}, "file"), ({"prompt": "hint"}, "prompt")):
+        for options, param in (
+            ({"data": b"not audio"}, "file"),
+            ({"timestamp_granularities": ["word"]}, "timestamp_granularities[]"),
+            ({"stream": True, "response_format": "srt"}, "stream"),
+            ({"include": ["logprobs"]}, "include[]"),
+            ({"prompt": "a", "extra_body": {"initial_prompt": "b"}}, "prompt"),
+        ):
             with pytest.raises(openai.BadRequestError) as caught:
                 transcribe(**options)
             assert caught.value.param == param

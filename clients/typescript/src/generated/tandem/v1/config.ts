@@ -199,6 +199,38 @@ export interface Transcription {
   useDefaultTask: boolean;
   /** True: the model's return_timestamps applies, in place of the one above. */
   useDefaultTimestamps: boolean;
+  /** Times each token and word by the model's alignment heads. They are returned in the segments. */
+  returnTokenTimestamps?:
+    | boolean
+    | undefined;
+  /** Text that is taken to come before the audio, such as names to spell: the library's prompt_ids. */
+  initialPrompt?:
+    | string
+    | undefined;
+  /** Prompts each window with the text of those before it. */
+  conditionOnPrevTokens?:
+    | boolean
+    | undefined;
+  /** A window is decoded at each of these in turn, until it passes the two thresholds below. */
+  temperatures: number[];
+  /** A window fails if its tokens compress by more than this. */
+  compressionRatioThreshold?:
+    | number
+    | undefined;
+  /** A window fails if its tokens' mean log-probability is below this. */
+  logprobThreshold?:
+    | number
+    | undefined;
+  /** A window that fails logprob_threshold gives no text if the chance of no speech is above this. */
+  noSpeechThreshold?:
+    | number
+    | undefined;
+  /** A window with no sound is not decoded. */
+  skipSilence?:
+    | boolean
+    | undefined;
+  /** Cuts long audio at its quietest places, and decodes the pieces side by side. */
+  splitAtSilences?: boolean | undefined;
 }
 
 export interface SequenceBias {
@@ -1336,6 +1368,15 @@ function createBaseTranscription(): Transcription {
     returnTimestamps: false,
     useDefaultTask: false,
     useDefaultTimestamps: false,
+    returnTokenTimestamps: undefined,
+    initialPrompt: undefined,
+    conditionOnPrevTokens: undefined,
+    temperatures: [],
+    compressionRatioThreshold: undefined,
+    logprobThreshold: undefined,
+    noSpeechThreshold: undefined,
+    skipSilence: undefined,
+    splitAtSilences: undefined,
   };
 }
 
@@ -1355,6 +1396,37 @@ export const Transcription: MessageFns<Transcription> = {
     }
     if (message.useDefaultTimestamps !== false) {
       writer.uint32(40).bool(message.useDefaultTimestamps);
+    }
+    if (message.returnTokenTimestamps !== undefined) {
+      writer.uint32(48).bool(message.returnTokenTimestamps);
+    }
+    if (message.initialPrompt !== undefined) {
+      writer.uint32(58).string(message.initialPrompt);
+    }
+    if (message.conditionOnPrevTokens !== undefined) {
+      writer.uint32(64).bool(message.conditionOnPrevTokens);
+    }
+    if (message.temperatures.length !== 0) {
+      writer.uint32(74).fork();
+      for (const v of message.temperatures) {
+        writer.double(v);
+      }
+      writer.join();
+    }
+    if (message.compressionRatioThreshold !== undefined) {
+      writer.uint32(81).double(message.compressionRatioThreshold);
+    }
+    if (message.logprobThreshold !== undefined) {
+      writer.uint32(89).double(message.logprobThreshold);
+    }
+    if (message.noSpeechThreshold !== undefined) {
+      writer.uint32(97).double(message.noSpeechThreshold);
+    }
+    if (message.skipSilence !== undefined) {
+      writer.uint32(104).bool(message.skipSilence);
+    }
+    if (message.splitAtSilences !== undefined) {
+      writer.uint32(112).bool(message.splitAtSilences);
     }
     return writer;
   },
@@ -1412,6 +1484,88 @@ export const Transcription: MessageFns<Transcription> = {
             message.useDefaultTimestamps = reader.bool();
             continue;
           }
+          case 6: {
+            if (tag !== 48) {
+              break;
+            }
+
+            message.returnTokenTimestamps = reader.bool();
+            continue;
+          }
+          case 7: {
+            if (tag !== 58) {
+              break;
+            }
+
+            message.initialPrompt = reader.string();
+            continue;
+          }
+          case 8: {
+            if (tag !== 64) {
+              break;
+            }
+
+            message.conditionOnPrevTokens = reader.bool();
+            continue;
+          }
+          case 9: {
+            if (tag === 73) {
+              message.temperatures.push(reader.double());
+
+              continue;
+            }
+
+            if (tag === 74) {
+              const end2 = reader.uint32() + reader.pos;
+              while (reader.pos < end2) {
+                message.temperatures.push(reader.double());
+              }
+
+              continue;
+            }
+
+            break;
+          }
+          case 10: {
+            if (tag !== 81) {
+              break;
+            }
+
+            message.compressionRatioThreshold = reader.double();
+            continue;
+          }
+          case 11: {
+            if (tag !== 89) {
+              break;
+            }
+
+            message.logprobThreshold = reader.double();
+            continue;
+          }
+          case 12: {
+            if (tag !== 97) {
+              break;
+            }
+
+            message.noSpeechThreshold = reader.double();
+            continue;
+          }
+          case 13: {
+            if (tag !== 104) {
+              break;
+            }
+
+            message.skipSilence = reader.bool();
+            continue;
+          }
+          case 14: {
+            if (tag !== 112) {
+              break;
+            }
+
+            message.splitAtSilences = reader.bool();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1434,6 +1588,15 @@ export const Transcription: MessageFns<Transcription> = {
     message.returnTimestamps = object.returnTimestamps ?? false;
     message.useDefaultTask = object.useDefaultTask ?? false;
     message.useDefaultTimestamps = object.useDefaultTimestamps ?? false;
+    message.returnTokenTimestamps = object.returnTokenTimestamps ?? undefined;
+    message.initialPrompt = object.initialPrompt ?? undefined;
+    message.conditionOnPrevTokens = object.conditionOnPrevTokens ?? undefined;
+    message.temperatures = object.temperatures?.map((e) => e) || [];
+    message.compressionRatioThreshold = object.compressionRatioThreshold ?? undefined;
+    message.logprobThreshold = object.logprobThreshold ?? undefined;
+    message.noSpeechThreshold = object.noSpeechThreshold ?? undefined;
+    message.skipSilence = object.skipSilence ?? undefined;
+    message.splitAtSilences = object.splitAtSilences ?? undefined;
     return message;
   },
 };

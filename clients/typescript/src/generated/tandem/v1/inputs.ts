@@ -234,7 +234,11 @@ export interface MultiModalData {
   features: { [key: string]: Tensor };
   /** The runs of placeholder tokens that this item fills. */
   placeholders: TokenRange[];
-  uuid?: string | undefined;
+  uuid?:
+    | string
+    | undefined;
+  /** Of audio: its length before padding. Unset: all of the features are audio. */
+  seconds?: number | undefined;
 }
 
 export interface MultiModalData_FeaturesEntry {
@@ -1973,7 +1977,7 @@ export const EncoderDecoderInputs: MessageFns<EncoderDecoderInputs> = {
 };
 
 function createBaseMultiModalData(): MultiModalData {
-  return { modality: 0, features: {}, placeholders: [], uuid: undefined };
+  return { modality: 0, features: {}, placeholders: [], uuid: undefined, seconds: undefined };
 }
 
 export const MultiModalData: MessageFns<MultiModalData> = {
@@ -1989,6 +1993,9 @@ export const MultiModalData: MessageFns<MultiModalData> = {
     }
     if (message.uuid !== undefined) {
       writer.uint32(34).string(message.uuid);
+    }
+    if (message.seconds !== undefined) {
+      writer.uint32(41).double(message.seconds);
     }
     return writer;
   },
@@ -2041,6 +2048,14 @@ export const MultiModalData: MessageFns<MultiModalData> = {
             message.uuid = reader.string();
             continue;
           }
+          case 5: {
+            if (tag !== 41) {
+              break;
+            }
+
+            message.seconds = reader.double();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -2070,6 +2085,7 @@ export const MultiModalData: MessageFns<MultiModalData> = {
     );
     message.placeholders = object.placeholders?.map((e) => TokenRange.fromPartial(e)) || [];
     message.uuid = object.uuid ?? undefined;
+    message.seconds = object.seconds ?? undefined;
     return message;
   },
 };

@@ -146,6 +146,24 @@ export interface Segment {
   startSeconds: number;
   endSeconds: number;
   text: string;
+  tokenIds: number[];
+  /** With return_token_timestamps: when each of token_ids ends, and the words that they make. */
+  tokenTimestamps: number[];
+  words: Word[];
+  /** The rest is about the window that it was decoded in. */
+  windowStartSeconds: number;
+  temperature: number;
+  /** These three are measured if any threshold is set. */
+  avgLogprob?: number | undefined;
+  compressionRatio?: number | undefined;
+  noSpeechProb?: number | undefined;
+}
+
+export interface Word {
+  startSeconds: number;
+  endSeconds: number;
+  /** With the space before it, and its punctuation. */
+  text: string;
 }
 
 export interface TokenLogprobs {
@@ -1007,7 +1025,19 @@ export const ToolCallFragment: MessageFns<ToolCallFragment> = {
 };
 
 function createBaseSegment(): Segment {
-  return { startSeconds: 0, endSeconds: 0, text: "" };
+  return {
+    startSeconds: 0,
+    endSeconds: 0,
+    text: "",
+    tokenIds: [],
+    tokenTimestamps: [],
+    words: [],
+    windowStartSeconds: 0,
+    temperature: 0,
+    avgLogprob: undefined,
+    compressionRatio: undefined,
+    noSpeechProb: undefined,
+  };
 }
 
 export const Segment: MessageFns<Segment> = {
@@ -1020,6 +1050,38 @@ export const Segment: MessageFns<Segment> = {
     }
     if (message.text !== "") {
       writer.uint32(26).string(message.text);
+    }
+    if (message.tokenIds.length !== 0) {
+      writer.uint32(34).fork();
+      for (const v of message.tokenIds) {
+        writer.int32(v);
+      }
+      writer.join();
+    }
+    if (message.tokenTimestamps.length !== 0) {
+      writer.uint32(42).fork();
+      for (const v of message.tokenTimestamps) {
+        writer.double(v);
+      }
+      writer.join();
+    }
+    for (const v of message.words) {
+      Word.encode(v!, writer.uint32(50).fork()).join();
+    }
+    if (message.windowStartSeconds !== 0) {
+      writer.uint32(57).double(message.windowStartSeconds);
+    }
+    if (message.temperature !== 0) {
+      writer.uint32(65).double(message.temperature);
+    }
+    if (message.avgLogprob !== undefined) {
+      writer.uint32(73).double(message.avgLogprob);
+    }
+    if (message.compressionRatio !== undefined) {
+      writer.uint32(81).double(message.compressionRatio);
+    }
+    if (message.noSpeechProb !== undefined) {
+      writer.uint32(89).double(message.noSpeechProb);
     }
     return writer;
   },
@@ -1061,6 +1123,90 @@ export const Segment: MessageFns<Segment> = {
             message.text = reader.string();
             continue;
           }
+          case 4: {
+            if (tag === 32) {
+              message.tokenIds.push(reader.int32());
+
+              continue;
+            }
+
+            if (tag === 34) {
+              const end2 = reader.uint32() + reader.pos;
+              while (reader.pos < end2) {
+                message.tokenIds.push(reader.int32());
+              }
+
+              continue;
+            }
+
+            break;
+          }
+          case 5: {
+            if (tag === 41) {
+              message.tokenTimestamps.push(reader.double());
+
+              continue;
+            }
+
+            if (tag === 42) {
+              const end2 = reader.uint32() + reader.pos;
+              while (reader.pos < end2) {
+                message.tokenTimestamps.push(reader.double());
+              }
+
+              continue;
+            }
+
+            break;
+          }
+          case 6: {
+            if (tag !== 50) {
+              break;
+            }
+
+            message.words.push(Word.decode(reader, reader.uint32()));
+            continue;
+          }
+          case 7: {
+            if (tag !== 57) {
+              break;
+            }
+
+            message.windowStartSeconds = reader.double();
+            continue;
+          }
+          case 8: {
+            if (tag !== 65) {
+              break;
+            }
+
+            message.temperature = reader.double();
+            continue;
+          }
+          case 9: {
+            if (tag !== 73) {
+              break;
+            }
+
+            message.avgLogprob = reader.double();
+            continue;
+          }
+          case 10: {
+            if (tag !== 81) {
+              break;
+            }
+
+            message.compressionRatio = reader.double();
+            continue;
+          }
+          case 11: {
+            if (tag !== 89) {
+              break;
+            }
+
+            message.noSpeechProb = reader.double();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1078,6 +1224,93 @@ export const Segment: MessageFns<Segment> = {
   },
   fromPartial(object: DeepPartial<Segment>): Segment {
     const message = createBaseSegment();
+    message.startSeconds = object.startSeconds ?? 0;
+    message.endSeconds = object.endSeconds ?? 0;
+    message.text = object.text ?? "";
+    message.tokenIds = object.tokenIds?.map((e) => e) || [];
+    message.tokenTimestamps = object.tokenTimestamps?.map((e) => e) || [];
+    message.words = object.words?.map((e) => Word.fromPartial(e)) || [];
+    message.windowStartSeconds = object.windowStartSeconds ?? 0;
+    message.temperature = object.temperature ?? 0;
+    message.avgLogprob = object.avgLogprob ?? undefined;
+    message.compressionRatio = object.compressionRatio ?? undefined;
+    message.noSpeechProb = object.noSpeechProb ?? undefined;
+    return message;
+  },
+};
+
+function createBaseWord(): Word {
+  return { startSeconds: 0, endSeconds: 0, text: "" };
+}
+
+export const Word: MessageFns<Word> = {
+  encode(message: Word, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.startSeconds !== 0) {
+      writer.uint32(9).double(message.startSeconds);
+    }
+    if (message.endSeconds !== 0) {
+      writer.uint32(17).double(message.endSeconds);
+    }
+    if (message.text !== "") {
+      writer.uint32(26).string(message.text);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): Word {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseWord();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 9) {
+              break;
+            }
+
+            message.startSeconds = reader.double();
+            continue;
+          }
+          case 2: {
+            if (tag !== 17) {
+              break;
+            }
+
+            message.endSeconds = reader.double();
+            continue;
+          }
+          case 3: {
+            if (tag !== 26) {
+              break;
+            }
+
+            message.text = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<Word>): Word {
+    return Word.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<Word>): Word {
+    const message = createBaseWord();
     message.startSeconds = object.startSeconds ?? 0;
     message.endSeconds = object.endSeconds ?? 0;
     message.text = object.text ?? "";
