@@ -20,6 +20,8 @@ def check(job: Job, outcome: Outcome) -> None:
             raise WrongOutcomeError(f"got {len(outcome.transcripts)} transcripts of {len(job.clips)} clips")
         if (rate := word_error_rate(job.scripts, outcome.transcripts)) > MOST_WORD_ERRORS:
             raise WrongOutcomeError(f"the transcripts have {rate:.0%} word errors")
+        if job.times_words and len(outcome.word_starts) < 0.9 * len(outcome.transcripts[0].split()):
+            raise WrongOutcomeError(f"only {len(outcome.word_starts)} words were timed")
         return
     lengths = [len(ids) for ids in outcome.token_ids]
     if lengths != [job.new_tokens] * len(job.prompts):

@@ -19,6 +19,8 @@ class Job:
     # Keeps Tandem's prefix cache from knowing prompts that it has seen under another salt.
     cache_salt: str | None = None
     texts: list[str] = field(default_factory=list)
+    # Its one clip is a long recording, for each system to cut as it likes.
+    times_words: bool = False
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Outcome:
     # Of texts: their embeddings, and the settings that a peer found fastest.
     vectors: list[list[float]] = field(default_factory=list)
     settings: str = ""
+    word_starts: list[float] = field(default_factory=list)
 
 
 class Runner(Protocol):

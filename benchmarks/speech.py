@@ -14,9 +14,9 @@ SAMPLE_RATE = 16_000
 CLIP_SECONDS = 20
 
 
-def write_clip(path: Path, rng: random.Random) -> str:
+def write_clip(path: Path, rng: random.Random, seconds: int = CLIP_SECONDS) -> str:
     """Saves as many whole sentences as fit, then silence, and returns what is said."""
-    clip, filled, said = np.zeros(CLIP_SECONDS * SAMPLE_RATE, np.float32), 0, []
+    clip, filled, said = np.zeros(seconds * SAMPLE_RATE, np.float32), 0, []
     while True:
         text = sentence(rng)
         samples = _speak(text)

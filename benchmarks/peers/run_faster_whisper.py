@@ -18,6 +18,8 @@ class Runner:
 
     def run(self, job: Job) -> Outcome:
         clips = [np.load(path) for path in job.clips]
+        if job.times_words:
+            return self._time_words(clips[0], job.beams)
         # The pipeline batches the pieces of one recording, so the clips are laid end to end and cut again.
         length = len(clips[0]) / self._rate
         cuts = [{"start": index * length, "end": (index + 1) * length} for index in range(len(clips))]
@@ -37,3 +39,12 @@ class Runner:
         segments = list(pending)
         seconds = time.perf_counter() - start
         return Outcome(seconds, [segment.tokens for segment in segments], [segment.text for segment in segments])
+
+    def _time_words(self, recording: np.ndarray, beams: int) -> Outcome:
+        """With the pipeline's defaults: its voice detector cuts the recording, and 8 pieces make a batch."""
+        start = time.perf_counter()
+        pending, _ = self._pipeline.transcribe(recording, language="en", beam_size=beams, word_timestamps=True)
+        segments = list(pending)
+        seconds, text = time.perf_counter() - start, "".join(segment.text for segment in segments)
+        starts = [float(word.start) for segment in segments for word in segment.words]
+        return Outcome(seconds, [], [text], word_starts=starts)

@@ -60,9 +60,21 @@ class Tandem:
         with self.server.process.thawed():
             # Untimed: lets both services wake, and reconnects if the channel has gone idle.
             self.client.info()
+            if job.times_words:
+                return self._time_words(job)
             if job.texts:
                 return self._embed(job)
             return self._stream(job) if job.stream else self._batch(job)
+
+    def _time_words(self, job: Job) -> Outcome:
+        audio, beams = Audio(np.load(job.clips[0]), SAMPLE_RATE), job.beams
+        options: dict[str, Any] = {"num_beams": beams, "early_stopping": True} if beams > 1 else {}
+        # The peer measures what the thresholds need, and never falls back.
+        options |= {"split_at_silences": True, "return_token_timestamps": True, "logprob_threshold": -1.0}
+        start = time.perf_counter()
+        result = self.client.generate(audio, language="en", max_new_tokens=job.new_tokens, **options)
+        seconds, starts = time.perf_counter() - start, [word.start_seconds for word in result.words]
+        return Outcome(seconds, [result.token_ids], [result.text], word_starts=starts)
 
     def _embed(self, job: Job) -> Outcome:
         start = time.perf_counter()

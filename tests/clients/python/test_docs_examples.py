@@ -13,7 +13,7 @@ DOCS = Path(__file__).parents[3] / "docs"
 
 
 def examples(model):
-    for page in ("client.md", "inputs.md"):
+    for page in ("client.md", "inputs.md", "speech.md"):
         for section in (DOCS / page).read_text().split("\n## "):
             named = re.search(r"^Model: `(.*)`", section, re.MULTILINE)
             if (named[1] if named else SMOLLM) == model:
