@@ -32,7 +32,9 @@ def test_float32_gives_the_tokens_of_generate(tiny, name):
     """A GPU's random draws are not those of torch, so no case samples."""
     oracle, settings = Oracle(tiny(name)), {"step_tokens": 48, "assistant_model": str(tiny(name))}
     cases = draw_cases(oracle, name, 32, ["greedy", "beam", "lookup", "assistant"])
-    cases = [case for case in cases if "seed" not in case[1]]
+    # A model that forces a token at the end could take none if that were suppressed.
+    forced = oracle.model.generation_config.forced_eos_token_id
+    cases = [case for case in cases if "seed" not in case[1] and forced not in case[1].get("suppress_tokens", ())]
     with start_engine(tiny(name), device="cuda", precision="exact", **settings) as engine:
         assert engine.info().runtime["step"] == ("eager" if name == "qwen2-moe" else "cuda graphs")
         for (prompt, options), result in zip(cases, engine.all(cases), strict=True):

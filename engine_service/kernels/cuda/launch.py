@@ -27,8 +27,10 @@ class Launch:
 
     @staticmethod
     def on(device: torch.device, *, deterministic: bool, shared_bytes: int | None = None) -> "Launch":
-        if device.type == "cuda":
-            shared_bytes = shared_bytes or torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+        if device.type == "cuda" and shared_bytes is None:
+            # The limit by which Triton refuses a launch.
+            properties = triton.runtime.driver.active.utils.get_device_properties(torch.cuda.current_device())
+            shared_bytes = properties["max_shared_mem"]
         arrivals = torch.zeros(MOST_SPLIT_SUMS, dtype=torch.int32, device=device)
         return Launch(deterministic, shared_bytes or _HOPPER_SHARED_BYTES, arrivals)
 
