@@ -57,7 +57,8 @@ KINDS = {
 def run(folder, program, *arguments):
     assert BIN.exists(), "the programs are not installed: run `make test-slow`"
     own = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "OPENAI_"))}
-    environment = own | QUIET | {"HF_DATASETS_CACHE": str(folder / "datasets")}
+    # OpenMP's threads wait for each other while another process has a core.
+    environment = own | QUIET | {"HF_DATASETS_CACHE": str(folder / "datasets"), "OMP_NUM_THREADS": "1"}
     done = subprocess.run([BIN / program, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done.stdout
