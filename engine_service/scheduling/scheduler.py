@@ -105,14 +105,15 @@ class Scheduler(Generic[J]):
                 if sum(load for earlier, load in loads.items() if earlier <= turn) >= budget:
                     held_back.add(claim)
                     break
-                is_first = job is queues[claim][0]
-                if (is_first or self.waiting.size_of(job) < too_large) and self._start(job):
+                # Each try costs a pass over the running jobs, and there may be a claim for every waiting one.
+                if self.waiting.size_of(job) < too_large and self._start(job):
                     if self.oversized:
                         return held_back
                     loads[turn] += self._load_of(job)
                     continue
                 too_large = min(too_large, self.waiting.size_of(job))
-                refused += [job] if is_first else []
+                if job is queues[claim][0]:
+                    refused.append(job)
                 # Newer jobs would only grow into the room that it has just had to give up.
                 if job.was_preempted:
                     break
@@ -142,6 +143,9 @@ class Scheduler(Generic[J]):
         if found is None:
             return False
         job, victims = found
+        # It may not have been tried, and a prefix that it shares takes no room.
+        if self._start(job):
+            return True
         for victim in victims:
             self._preempt(victim)
             if self._start(job):

@@ -7,7 +7,7 @@ import pytest
 
 from engine_service.cache.prompt import Prompt
 from engine_service.scheduling.fairness import PATIENCE
-from engine_service.scheduling.job import Claim
+from engine_service.scheduling.job import Claim, Job
 from engine_service.scheduling.scheduler import Scheduler
 from tests.engine_service.scheduling.test_scheduler import Wanderer, make_lane, step
 from tests.support.fake_memory import check_accounting
@@ -86,6 +86,37 @@ def test_a_caller_saves_no_credit_while_it_wants_little():
         for _ in range(100):
             world.step()
     assert world.rows[OTHER] == pytest.approx(world.rows[HEAVY], abs=5 * 64)
+
+
+@pytest.mark.parametrize("arrival", range(3, 7))
+def test_equals_are_still_equal_after_an_urgent_caller_has_left(arrival):
+    world = World(20_000)
+    for claim in [HEAVY, OTHER] * 20:
+        world.add(claim, 300, 1)
+    for _ in range(arrival):
+        world.step()
+    urgent = world.add(Claim("urgent", priority=5), 5, 4)
+    world.steps_until(lambda: not urgent.steps)
+    world.rows.clear()
+    for _ in range(50):
+        world.step()
+    assert world.rows[OTHER] == pytest.approx(world.rows[HEAVY], abs=5 * 64)
+
+
+def test_the_work_of_a_step_is_no_product_of_the_waiting_callers_and_the_running(monkeypatch):
+    world, looks, size, reserve = World(40 * 8, 512), [], Job.size.fget, Job.reserve
+    for number in range(40):
+        world.add(Claim(f"running {number}"), 100, 400)
+    for _ in range(15):
+        world.step()
+    for number in range(100):
+        world.add(Claim(f"waiting {number}"), 60, 400)
+    monkeypatch.setattr(Job, "size", property(lambda job: looks.append("size") or size(job)))
+    monkeypatch.setattr(Job, "reserve", lambda job, spare: looks.append("reserve") or reserve(job, spare))
+    world.step()
+    assert len(world.scheduler.waiting) == 100
+    assert looks.count("size") < 500
+    assert looks.count("reserve") < 50
 
 
 @pytest.mark.parametrize("small_claim", [HEAVY, OTHER, Claim("urgent", priority=2)])
