@@ -27,7 +27,7 @@ def read_claim(message: EngineRequest, caller: Caller) -> Claim:
     if abs(sender.max_priority) > HIGHEST_PRIORITY:
         problem = f"got {sender.max_priority}; must be from {-HIGHEST_PRIORITY} to {HIGHEST_PRIORITY}"
         raise FieldError("sender.max_priority", problem)
-    priority = message.config.priority or min(0, sender.max_priority)
+    priority = message.config.priority if message.config.HasField("priority") else min(0, sender.max_priority)
     if sender.max_priority < priority <= HIGHEST_PRIORITY:
         problem = f"got {priority}; this API key may ask for at most {sender.max_priority}"
         raise FieldError("config.priority", problem, grpc.StatusCode.PERMISSION_DENIED)

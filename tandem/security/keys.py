@@ -35,7 +35,7 @@ class Caller(NamedTuple):
 
     @property
     def has_terms(self) -> bool:
-        return bool(self.label) and self.terms != Terms()
+        return bool(self.label) and (self.terms.are_stated or self.terms != Terms())
 
     def count_request(self) -> None:
         """Raises RESOURCE_EXHAUSTED past the key's rate limit."""
@@ -117,6 +117,8 @@ def read_keys_with_terms(given: Iterable[str], file: Path | None, flag: str) -> 
             key, terms = check_key(first, where), read_terms(words, where)
             if keys.setdefault(key, terms) != terms:
                 raise StartupError(f"{where} repeats a key, with other terms")
+            if terms.are_stated:
+                keys[key] = terms
     return keys
 
 

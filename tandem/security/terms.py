@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tandem.errors import StartupError, overloaded
@@ -20,6 +20,8 @@ class Terms:
     weight: float = 1.0
     max_priority: int = 0
     requests_per_minute: float | None = None
+    # Whether its line has any, even if they only repeat the defaults.
+    are_stated: bool = field(default=False, compare=False)
 
 
 _NUMBERS = {
@@ -38,7 +40,7 @@ def read_terms(words: list[str], where: str) -> Terms:
             terms = ", ".join(f"{each}=" for each in ("name", *_NUMBERS))
             raise StartupError(f"{where} is not one API key: after a key come only {terms}, each at most once")
         values[name] = _name(text, where) if name == "name" else _number(name, text, where)
-    return Terms(**values)
+    return Terms(**values, are_stated=bool(values))
 
 
 def _name(text: str, where: str) -> str:

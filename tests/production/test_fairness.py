@@ -8,9 +8,11 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tandem.errors import StartupError
-from tandem.security.keys import read_keys_with_terms
+from engine_service.intake.claims import read_claim
+from tandem.errors import FieldError, StartupError
+from tandem.security.keys import ApiKeys, read_keys_with_terms
 from tandem.security.terms import Terms
+from tandem.v1.engine_pb2 import EngineRequest, Sender
 from tandem_client import Client, TandemError
 from tests.production.test_security import SAVED_AS
 from tests.support import services
@@ -92,6 +94,27 @@ def test_an_engine_checks_the_sender(tiny):
         request.sender.id = "someone"
         (error,) = engine.chunks([request])
         assert error.message.startswith("sender.weight")
+
+
+def caller_of(tmp_path, lines):
+    (file := tmp_path / "keys").write_text(lines)
+    return ApiKeys(read_keys_with_terms([], file, "--api-key")).identify("Bearer key")
+
+
+@pytest.mark.parametrize("lines", ["key name=a", "key max_priority=0", "key\nkey weight=1"])
+def test_only_a_key_with_no_terms_speaks_for_others(tmp_path, lines):
+    request = EngineRequest(sender=Sender(id="other", weight=100, max_priority=5))
+    assert read_claim(request, caller_of(tmp_path, "key")).weight == 100
+    with pytest.raises(FieldError, match="cannot speak for other callers"):
+        read_claim(request, caller_of(tmp_path, lines))
+
+
+def test_a_negative_limit_is_the_default_priority_and_refuses_zero(tmp_path):
+    caller, request = caller_of(tmp_path, "key max_priority=-1"), EngineRequest()
+    assert read_claim(request, caller).priority == -1
+    request.config.priority = 0
+    with pytest.raises(FieldError, match="at most -1"):
+        read_claim(request, caller)
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
