@@ -1,9 +1,11 @@
 """Follows what a sequence repeats, a token at a time: for the bans on n-grams, and for DRY."""
 
+import bisect
 import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -75,14 +77,13 @@ class Dry:
         self._tokens = np.array(history, np.int32)
         # For each token but the last: how long a run ends both with it and with the last.
         self._matches = np.array(_prefix_matches(history[::-1])[:0:-1], np.int32)
-        for token in history:
-            self._note_bytes(token)
+        self._note_bytes(history)
 
     def add(self, history: list[int]) -> None:
         token, longer = history[-1], np.append(np.int32(1), self._matches + 1)
         self._matches = np.where(self._tokens == token, longer[: len(self._tokens)], 0)
         self._tokens = np.append(self._tokens, np.int32(token))
-        self._note_bytes(token)
+        self._note_bytes([token])
 
     def fork(self) -> "Dry":
         return copy.copy(self)
@@ -110,10 +111,15 @@ class Dry:
             self._holds_breaker[token] = any(breaker in self._pieces[token] for breaker in self._breakers)
         return self._holds_breaker[token]
 
-    def _note_bytes(self, token: int) -> None:
-        text, known = self._tail + self._pieces[token], len(self._tail)
-        ends_breaker = any(text.find(breaker, max(known - len(breaker) + 1, 0)) >= 0 for breaker in self._breakers)
-        self._unbroken = 0 if ends_breaker else self._unbroken + 1
+    def _note_bytes(self, tokens: list[int]) -> None:
+        pieces = [self._pieces[token] for token in tokens]
+        text, known = self._tail + b"".join(pieces), len(self._tail)
+        places = ((text.rfind(each, max(known - len(each) + 1, 0)), len(each)) for each in self._breakers)
+        if end := max((place + length for place, length in places if place >= 0), default=0):
+            last_broken = bisect.bisect_left(list(accumulate(map(len, pieces))), end - known)
+            self._unbroken = len(tokens) - 1 - last_broken
+        else:
+            self._unbroken += len(tokens)
         self._tail = text[max(len(text) - self._overlap, 0) :]
 
 

@@ -152,7 +152,10 @@ class Request:
         """Sends the prompt's logprobs, if the request asked for them."""
         if (top := self.output_options.prompt_logprobs) is not None:
             scoring = Scoring(self.host.scored, self.prompt, top, lambda more: self.unsent_prompt_logprobs.extend(more))
-            yield from scoring.run(lambda: self.sequences.open(self.host.lane, self.prompt))
+            taken = yield from scoring.run(lambda: self.sequences.open(self.host.lane, self.prompt))
+            if self.prompt.cached_tokens is None and not self.lengths.most:
+                # The prompt never runs, so the scheduler does not count what it was spared.
+                self.prompt.cached_tokens = taken
 
     def finish_reasons(self, branches: list[Branch], tokens: list[int]) -> list[FinishReason | None]:
         """Why each branch would end, if it took its token. Call it once a step, before appending."""

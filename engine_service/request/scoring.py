@@ -27,8 +27,11 @@ class Scoring:
             parent = prompt.block_key(parent, prompt.tokens, number * BLOCK_TOKENS)
             self._keys.append((parent, top))
 
-    def run(self, open_sequence: Callable[[], Sequence]) -> Steps[None]:
-        """Takes the blocks that other requests have scored or are scoring, and runs the model for the rest."""
+    def run(self, open_sequence: Callable[[], Sequence]) -> Steps[int]:
+        """Takes the blocks that other requests have scored or are scoring, and runs the model for the rest.
+
+        Returns how many tokens it took.
+        """
         scored, taken = self._scored, 0
         for key in self._keys:
             while scored.find(key) is None and scored.is_claimed(key):
@@ -39,6 +42,7 @@ class Scoring:
             taken += 1
         with scored.claim(self._keys[taken:]):
             yield from self._score_from(taken, open_sequence())
+        return taken * BLOCK_TOKENS
 
     def _score_from(self, first_block: int, sequence: Sequence) -> Steps[None]:
         tokens = self._prompt.tokens

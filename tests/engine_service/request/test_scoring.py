@@ -36,7 +36,8 @@ def test_continuations_sent_together_run_their_context_once(tiny, name):
 def test_scores_are_shared_only_with_as_many_alternatives_and_within_a_scope(llama):
     prompt = draw_prompt(random.Random(1), 300, 64)
     first = llama.generate(prompt, **SCORE)
-    assert llama.generate(prompt, **SCORE).prompt_logprobs == first.prompt_logprobs
+    again = llama.generate(prompt, **SCORE)
+    assert (again.prompt_logprobs, again.usage.cached_tokens) == (first.prompt_logprobs, 64)
     assert {
         len(entry.top) for entry in llama.generate(prompt, max_new_tokens=0, prompt_logprobs=3).prompt_logprobs
     } == {3}
