@@ -1,5 +1,6 @@
 """Channel options that servers and clients must agree on."""
 
+import re
 from typing import NamedTuple
 
 DEFAULT_PORT = 50051
@@ -12,10 +13,17 @@ MAX_MESSAGE_TRAILER = "tandem-max-message-bytes"
 # Each server has its own limits on what it takes and on what it sends, so callers add none.
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
 
+_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
+
 
 class Addresses(NamedTuple):
     grpc: str
     metrics: str | None
+
+
+def channel_options(target: str) -> list[tuple[str, int]]:
+    """gRPC would send even a call to this machine through the environment's http_proxy."""
+    return [*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not _LOOPBACK.fullmatch(target)))]
 
 
 def server_options(max_message_bytes: int = MAX_MESSAGE_BYTES, *, shares_port: bool = False) -> list[tuple[str, int]]:

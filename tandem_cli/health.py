@@ -7,6 +7,7 @@ from typer import Option
 
 from tandem.errors import StartupError
 from tandem.security.tls import channel_credentials
+from tandem.transport import channel_options
 from tandem_cli.call_flags import Connection
 from tandem_cli.terminal import fail
 
@@ -28,8 +29,11 @@ def health(
         )
     except StartupError as error:
         fail(str(error))
-    target = connection.target
-    with grpc.secure_channel(target, credentials) if credentials else grpc.insecure_channel(target) as channel:
+    target, options = connection.target, channel_options(connection.target)
+    channel = (
+        grpc.secure_channel(target, credentials, options) if credentials else grpc.insecure_channel(target, options)
+    )
+    with channel:
         check: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary("/grpc.health.v1.Health/Check")
         try:
             status = check(_LIVENESS_REQUEST if liveness else b"", timeout=connection.timeout or _DEFAULT_SECONDS)

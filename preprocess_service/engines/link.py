@@ -12,7 +12,7 @@ import grpc
 
 from preprocess_service.engines.mailbox import Mailbox
 from tandem.errors import FieldError, RequestError
-from tandem.transport import CHANNEL_OPTIONS, DRAINING_TRAILER, MAX_MESSAGE_BYTES, MAX_MESSAGE_TRAILER
+from tandem.transport import DRAINING_TRAILER, MAX_MESSAGE_BYTES, MAX_MESSAGE_TRAILER, channel_options
 from tandem.v1.engine_pb2 import ConnectRequest, ConnectResponse, EngineRequest
 from tandem.v1.engine_pb2_grpc import EngineServiceStub
 from tandem.v1.generation_pb2 import GetModelInfoRequest, GetModelInfoResponse
@@ -23,7 +23,6 @@ _CONNECT_METHOD = "/tandem.v1.EngineService/Connect"
 _RETRY_SECONDS = 0.25
 _POLL_SECONDS = 0.5
 _OPTIONS: list[tuple[str, Any]] = [
-    *CHANNEL_OPTIONS,
     # A shared subchannel would remember earlier failures, and back off for up to two minutes.
     ("grpc.use_local_subchannel_pool", 1),
     # With a small, fixed window, steps that this process is behind on wait in the engine, which joins them.
@@ -119,9 +118,10 @@ class EngineLink:
             await asyncio.sleep(_RETRY_SECONDS)
 
     def _open_channel(self) -> grpc.aio.Channel:
+        options = [*channel_options(self.address), *_OPTIONS]
         if self._settings.credentials is None:
-            return grpc.aio.insecure_channel(self.address, _OPTIONS)
-        options = [*_OPTIONS, ("grpc.ssl_target_name_override", self._authority)]
+            return grpc.aio.insecure_channel(self.address, options)
+        options.append(("grpc.ssl_target_name_override", self._authority))
         return grpc.aio.secure_channel(self.address, self._settings.credentials, options)
 
     async def _converse(self, channel: grpc.aio.Channel) -> str:

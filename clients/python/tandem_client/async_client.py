@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, Unpack, overload
 import grpc
 
 from tandem.chunks import merge_chunks
-from tandem.transport import CHANNEL_OPTIONS
+from tandem.transport import channel_options
 from tandem.v1 import generation_pb2 as pb
 from tandem.v1.generation_pb2_grpc import GenerationServiceStub
 from tandem.v1.inputs_pb2 import ProcessorInputs
@@ -200,9 +200,9 @@ class AsyncClient:
     def _stub(self) -> GenerationServiceStub:
         # A channel belongs to the loop that is running when it is made, so the constructor must not make it.
         if self._credentials is None:
-            self._channel = grpc.aio.insecure_channel(self._target, CHANNEL_OPTIONS)
+            self._channel = grpc.aio.insecure_channel(self._target, channel_options(self._target))
         else:
-            self._channel = grpc.aio.secure_channel(self._target, self._credentials, CHANNEL_OPTIONS)
+            self._channel = grpc.aio.secure_channel(self._target, self._credentials, channel_options(self._target))
         return GenerationServiceStub(self._channel)
 
     async def _info(self, deadline: Deadline) -> ModelInfo:

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self, Unpack, overload
 import grpc
 
 from tandem.chunks import merge_chunks
-from tandem.transport import CHANNEL_OPTIONS, DEFAULT_PORT
+from tandem.transport import DEFAULT_PORT, channel_options
 from tandem.v1 import generation_pb2 as pb
 from tandem.v1.generation_pb2_grpc import GenerationServiceStub
 from tandem.v1.inputs_pb2 import ProcessorInputs
@@ -87,10 +87,11 @@ class Client:
         **security: Unpack[Security],
     ) -> None:
         credentials, metadata = read_access(security, credentials, metadata)
+        options = channel_options(str(target))
         if credentials is None:
-            self._channel = grpc.insecure_channel(str(target), CHANNEL_OPTIONS)
+            self._channel = grpc.insecure_channel(str(target), options)
         else:
-            self._channel = grpc.secure_channel(str(target), credentials, CHANNEL_OPTIONS)
+            self._channel = grpc.secure_channel(str(target), credentials, options)
         self._stub = GenerationServiceStub(self._channel)
         self._timeout, self._model, self._metadata = timeout, model, tuple(metadata)
         self._sent = SentMedia()

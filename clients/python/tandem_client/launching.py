@@ -42,9 +42,6 @@ class _Server:
         self._quiet, self._owner = quiet, os.getpid()
         self._settled = threading.Event()
         variables = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-        # gRPC sends even loopback calls through http_proxy, and the two services must reach each other.
-        bypassed = variables.get("no_grpc_proxy", variables.get("no_proxy", ""))
-        variables["no_grpc_proxy"] = f"127.0.0.1,{bypassed}".rstrip(",")
         self._show(f"Starting {', '.join(models)}\n")
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "tandem_cli.launched", str(self._owner), _as_json(flags), *models],

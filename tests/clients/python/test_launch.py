@@ -4,6 +4,7 @@ import asyncio
 import io
 import os
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -32,15 +33,23 @@ def is_alive(process):
     return False
 
 
-async def test_a_private_server_in_a_notebook(tiny, monkeypatch):
-    """A running loop, a stderr with no descriptor, and a launch from a thread that ends before the server does."""
+@pytest.fixture
+def mute_proxy():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener.getsockname()[1]
+
+
+async def test_a_private_server_in_a_notebook(tiny, monkeypatch, mute_proxy):
+    """A running loop, a stderr with no descriptor, a proxy, and a launch from a thread that ends before the server."""
     monkeypatch.setenv("TANDEM_HOST", "127.0.0.2")
     monkeypatch.setenv("TANDEM_API_KEY", "shared")
     monkeypatch.setenv("TANDEM_METRICS_PORT", "0")
     monkeypatch.setenv("TANDEM_MORE_MODELS", "/no/such/model")
+    monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{mute_proxy}")
+    monkeypatch.setenv("no_grpc_proxy", "")
     model, before = tiny("llama"), descendants()
     with redirect_stderr(io.StringIO()) as shown, ThreadPoolExecutor(1) as pool:
-        client = pool.submit(launch, model, max_sequences=2, **SMALL).result()
+        client = pool.submit(launch, model, max_sequences=2, timeout=60, **SMALL).result()
     with client:
         started = descendants() - before
         assert shown.getvalue().startswith(f"Starting {model}\n")
@@ -111,6 +120,7 @@ def test_the_server_outlives_an_interrupt_and_not_a_kill(tiny):
             os.killpg(caller.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_an_interrupt_during_the_start_leaves_nothing(tiny):
     model, before, started = tiny("llama"), descendants(), set()
 
@@ -135,7 +145,7 @@ def test_an_interrupt_during_the_start_leaves_nothing(tiny):
     [
         ({}, "config.json"),
         ({"precison": "int8"}, "precison is not a flag .* did you mean precision"),
-        ({"precision": "int3"}, "--precision.*int3"),
+        pytest.param({"precision": "int3"}, "--precision.*int3", marks=pytest.mark.slow),
         ({"start_timeout": 0.01}, "not ready within"),
     ],
 )
