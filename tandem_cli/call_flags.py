@@ -48,7 +48,7 @@ class Decoding:
     reasoning_effort: Annotated[str | None, Option(help="For a chat: none, or such as low or high.")] = None
     max_reasoning_tokens: Annotated[int | None, Option(help="Close the model's thought after this many.")] = None
     separate_reasoning: Annotated[
-        bool | None, Option("--separate-reasoning", help="Print the model's thought to standard error.")
+        bool | None, Option("--separate-reasoning", help="Keep the model's thought apart from its answer.")
     ] = None
     stop: Annotated[list[str] | None, Option(help="A string that ends the output. May be repeated.")] = None
     option: Annotated[

@@ -45,6 +45,9 @@ class Defaults:
     # Fields that are data, although they are named like options.
     keep: Collection[str] = ()
 
+    def with_model(self, asked: Json) -> Json:
+        return asked | {"model": self.model} if self.model and asked.get("model") in (None, "") else asked
+
     def with_system(self, messages: Any) -> Any:
         if self.system is None or not isinstance(messages, list):
             return messages
@@ -139,7 +142,7 @@ def _apply(defaults: Defaults, line: Line) -> None:
         asked["messages"] = [{"role": "user", "content": asked.pop("prompt")}]
     if "messages" in asked:
         asked["messages"] = defaults.with_system(asked["messages"])
-    line.asked = {**defaults.options, **({"model": defaults.model} if defaults.model else {}), **asked}
+    line.asked = defaults.with_model({**defaults.options, **asked})
 
 
 def request_of(line: Line) -> GenerateRequest:

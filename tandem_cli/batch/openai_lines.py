@@ -37,9 +37,9 @@ def read_openai_line(record: Record, defaults: Defaults) -> Line:
             body["messages"] = defaults.with_system(body["messages"])
         elif defaults.system is not None or (defaults.chat and "prompt" in body):
             line.problem = f"--chat and --system apply to a line of this format only if its url is {_CHAT_URL}"
-        own = {_ALIASES.get(name, name) for name in body}
+        own = {_ALIASES.get(name, name) for name, value in body.items() if value is not None}
         flags = {name: value for name, value in defaults.options.items() if name not in own}
-        line.asked = {"url": given["url"], "body": flags | ({"model": defaults.model} if defaults.model else {}) | body}
+        line.asked = {"url": given["url"], "body": defaults.with_model(body | flags)}
     return line
 
 

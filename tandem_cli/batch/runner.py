@@ -12,7 +12,7 @@ from google.rpc.status_pb2 import Status
 from grpc import StatusCode
 
 from tandem.errors import RequestError
-from tandem.transport import CHANNEL_OPTIONS
+from tandem.transport import channel_options
 from tandem.v1.generation_pb2 import GetModelInfoRequest
 from tandem.v1.generation_pb2_grpc import GenerationServiceStub
 from tandem_cli.batch.ledger import Ledger
@@ -26,7 +26,6 @@ _TICK_SECONDS = 1.0
 _RETRY_SECONDS = 0.5
 _AWAY = (StatusCode.UNAVAILABLE, StatusCode.CANCELLED)
 _OPTIONS = [
-    *CHANNEL_OPTIONS,
     # gRPC's own pauses grow to two minutes, in which a server that is back would go unnoticed.
     ("grpc.max_reconnect_backoff_ms", 2000),
     # A machine that vanishes closes no connection.
@@ -62,6 +61,7 @@ class Runner:
         self.waiting_for: str | None = None
         self._server, self._pace, self._ledger, self._results = server, pace, ledger, results
         self._places = asyncio.Semaphore(pace.concurrency)
+        # For the lines that name none.
         self._model = ""
         self._native = NativeLines(self._send)
         self._openai = OpenAILines(self._send) if ledger.has_openai_lines else None
@@ -83,22 +83,21 @@ class Runner:
 
     def _channel(self) -> grpc.aio.Channel:
         server = self._server
-        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(server.failure is None))]
+        options = [*channel_options(server.target), *_OPTIONS]
         if server.access.credentials is None:
             return grpc.aio.insecure_channel(server.target, options)
         return grpc.aio.secure_channel(server.target, server.access.credentials, options)
 
     async def _find_model(self, default_model: str | None) -> None:
         try:
-            if default_model:
-                await self._call(self._stub.GetModelInfo, GetModelInfoRequest(model=default_model))
-            self._model = (await self._call(self._stub.GetModelInfo, GetModelInfoRequest())).model
+            info = await self._call(self._stub.GetModelInfo, GetModelInfoRequest(model=default_model))
         except RequestError as error:
             if error.code == StatusCode.NOT_FOUND:
                 raise ValueError(f"--{error.message}") from None
             advice = " (--launch MODEL starts one)" if error.code == StatusCode.UNAVAILABLE else ""
             raise Stopped(f"Cannot use a server at {self._server.target}{advice}: {error.message}") from None
-        self._ledger.check_model(self._model)
+        self._model = default_model or info.model
+        self._ledger.check_model(info.model)
 
     async def _tick(self, on_tick: Callable[[], None]) -> None:
         while True:

@@ -19,6 +19,8 @@ class MockFront(generation_pb2_grpc.GenerationServiceServicer):
 
     def __init__(self, before=lambda request: None):
         self.model, self.port, self.before = "mock", 0, before
+        # Whether the first model has lost its engine. The others still answer.
+        self.is_first_down = False
         # Set when the server is left, for a `before` that holds a request.
         self.released = threading.Event()
 
@@ -41,6 +43,8 @@ class MockFront(generation_pb2_grpc.GenerationServiceServicer):
         self.stop()
 
     def GetModelInfo(self, request, context):
+        if self.is_first_down and request.model in ("", self.model):
+            context.abort(grpc.StatusCode.UNAVAILABLE, "has no engine")
         if request.model not in ("", self.model, "french", "german"):
             context.abort_with_status(FieldError("model", "is unknown", grpc.StatusCode.NOT_FOUND).to_status())
         return generation_pb2.GetModelInfoResponse(model=request.model or self.model)

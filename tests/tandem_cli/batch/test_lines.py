@@ -11,6 +11,8 @@ import pytest
 from tandem.errors import FieldError
 from tandem_client import Client
 from tests.support import services
+from tests.support.adapters import AdaptedOracle, save_adapter
+from tests.support.oracle import Oracle
 
 
 def test_results_are_those_of_the_client(job, pair):
@@ -83,6 +85,13 @@ def test_flags_are_defaults_and_a_model_passes_through(job):
     assert job.results()[2]["model"] == "french"
 
 
+def test_a_run_on_one_model_needs_no_other(job):
+    job.server.is_first_down = True
+    job.write({"prompt": "a"}, {"prompt": "b", "model": ""}, {"prompt": "c", "model": None})
+    job.run("--model", "german")
+    assert [each.model for each in job.requests] == ["german"] * 3
+
+
 def test_integers_as_pandas_writes_them(job):
     job.write({"id": 7.0, "prompt": "a", "top_k": 5.0, "seed": None}, {"id": None, "prompt": "b", "top_k": 5.5})
     assert "failure of this run is line 2: top_k" in job.run(status=3)
@@ -133,14 +142,19 @@ def test_a_wrong_flag_is_one_error(job, flags, cause):
     assert not job.count()
 
 
-def test_launch_serves_one_run(job, tiny):
-    job.write({"prompt": "the fox", "min_new_tokens": 2}, {"prompt": "a", "num_beams": 3})
-    job.connection = ["--launch", tiny("llama"), "--max-new-tokens", 2]
+def test_launch_serves_one_run(job, tiny, tmp_path):
+    model, ids, lengths = tiny("llama"), [5, 6, 7], {"max_new_tokens": 8, "min_new_tokens": 8}
+    adapter = save_adapter(model, tmp_path / "adapter")
+    bare, adapted = (each.generate(ids, **lengths).tokens[0] for each in (Oracle(model), AdaptedOracle(model, adapter)))
+    assert bare != adapted
+    line = {"input_ids": ids} | lengths
+    job.write(line, {"prompt": "a", "num_beams": 3}, line | {"model": str(model)})
+    job.connection = ["--launch", model, "--model", "mine", f"--launch-flag=adapter=mine={adapter}"]
     flags = [f"--launch-flag={flag}" for flag in ("eager", "threads=1", "cache-tokens=512", "max-sequences=2")]
     before = set(psutil.Process().children(recursive=True))
     assert "is serving" in job.run(*flags, status=3)
     assert set(psutil.Process().children(recursive=True)) <= before
-    assert len(job.results()[1]["token_ids"]) == 2
+    assert [job.results()[number]["token_ids"] for number in (1, 3)] == [adapted, bare]
     assert "num_beams" in job.results()[2]["error"]["message"]
     assert "Starting" not in job.run(*flags, status=3)
 

@@ -9,6 +9,7 @@ import pytest
 from openai import DefaultHttpxClient
 
 from tests.support import sentence_models, services
+from tests.support.adapters import save_adapter
 
 CHAT = [{"role": "user", "content": "the fox"}]
 SHORT = {"max_tokens": 3, "temperature": 0}
@@ -19,6 +20,7 @@ ANSWERED = {
     "chat": ("/v1/chat/completions", {"messages": CHAT, "logprobs": True, "max_tokens": 3, "n": 2, "seed": 1}),
     "response": ("/v1/responses", {"input": "the fox", "max_output_tokens": 3, "temperature": 0}),
     "message": ("/v1/messages", {"messages": CHAT} | SHORT),
+    "adapter": ("/v1/completions", {"model": "mine", "prompt": "the", "echo": True, "logprobs": 1} | SHORT),
 }
 REFUSED = {
     "by the engine": ("/v1/completions", {"prompt": "the", "top_p": 7}),
@@ -59,7 +61,8 @@ def compare_with_http(job, server, answered, refused):
 def test_they_get_what_the_http_front_gives(job, tiny, tmp_path):
     (template := tmp_path / "chat.jinja").write_text("{% for each in messages %}{{ each.content }}{% endfor %}")
     flags = {"eager": True, "threads": 1, "cache_tokens": 512, "no_prefix_cache": True, "chat_template": template}
-    with services.serve(tiny("llama"), http_port=0, **flags) as server:
+    adapter = save_adapter(tiny("llama"), tmp_path / "adapter")
+    with services.serve(tiny("llama"), http_port=0, adapter=f"mine={adapter}", **flags) as server:
         compare_with_http(job, server, ANSWERED, REFUSED)
 
 
@@ -107,6 +110,13 @@ def test_faulty_lines_fail_in_their_format(job):
     for name, result in results.items():
         assert "custom_id" in result
         assert causes[name] in json.dumps(result["error"] or result["response"]["body"]["error"])
+
+
+def test_a_null_leaves_the_flag_in_force(job):
+    body = {"messages": CHAT, "model": None, "max_tokens": None, "seed": None}
+    job.write(line("a", "/v1/chat/completions", body))
+    job.run("--model", "german", "--max-new-tokens", 9, "--seed", 4)
+    assert [(each.model, each.config.max_new_tokens, each.config.seed) for each in job.requests] == [("german", 9, 4)]
 
 
 def test_they_resume_beside_other_lines(job):

@@ -199,5 +199,6 @@ def test_a_fault_that_every_line_would_meet_fails_none(job, error):
 
     job.react = refuse
     job.write(*prompts(3))
-    assert "The server has changed" in job.run(status=1)
+    for flags in ([], ["--model", "german"]):
+        assert "The server has changed" in job.run(*flags, status=1)
     assert not job.count()
