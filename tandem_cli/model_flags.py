@@ -33,10 +33,14 @@ def plan(
     """Each model's settings: in the preprocessor, and with `computing` in its engine. `without` is as the command's."""
     plans = plan_models(models, front)
     engines = {model: settings_at(place, computing) for place, model in enumerate(models)} if computing else {}
+    # A model's flags are read together, so that one which repeats, such as --adapter, keeps all its values.
+    words: dict[int, list[str]] = {}
     for text in flags_for or ():
         name, _, flags = text.partition("=")
-        owner = plans[place_of(name, plans, "--flags-for")]
-        values = _parse(flags, name, without, has_engine=computing is not None)
+        words.setdefault(place_of(name, plans, "--flags-for"), []).extend(_split(flags, name))
+    for place, own in words.items():
+        owner = plans[place]
+        values = _parse(own, owner.name, without, has_engine=computing is not None)
         owner.settings = _with(owner.settings, values)
         if computing:
             engines[owner.source] = _with(engines[owner.source], values)
@@ -54,10 +58,25 @@ def _refuse_shared_names(plans: Sequence[ModelPlan], engines: Mapping[str, Engin
 
 
 def _with(settings: S, values: dict[str, Any]) -> S:
-    return replace(settings, **{field.name: values[field.name] for field in fields(settings) if field.name in values})
+    """A flag that repeats adds to the command's values, and any other replaces the command's."""
+    for name in values.keys() & {field.name for field in fields(settings)}:
+        value = values[name]
+        added: Any = [*(getattr(settings, name) or ()), *value] if isinstance(value, list) else value
+        settings = replace(settings, **{name: added})
+    return settings
 
 
-def _parse(flags: str, model: str, without: set[str], *, has_engine: bool) -> dict[str, Any]:
+def _split(flags: str, model: str) -> list[str]:
+    try:
+        words = shlex.split(flags)
+    except ValueError as error:
+        raise StartupError(f"--flags-for {model}: {error}") from error
+    if not words:
+        raise StartupError(f'--flags-for {model}: no flag follows; write {model}="--flag value"')
+    return words
+
+
+def _parse(words: list[str], model: str, without: set[str], *, has_engine: bool) -> dict[str, Any]:
     """The values of just those flags that are given, read as the command itself would read them."""
     values: dict[str, Any] = {}
 
@@ -68,14 +87,12 @@ def _parse(flags: str, model: str, without: set[str], *, has_engine: bool) -> di
     app.command(add_help_option=False)(with_flags(collect))
     command = get_command(app)
     try:
-        context = command.make_context("--flags-for", shlex.split(flags))
+        context = command.make_context("--flags-for", words)
     except Exception as error:
         problem = error.format_message() if hasattr(error, "format_message") else error
         raise StartupError(f"--flags-for {model}: {problem}") from error
     command.invoke(context)
     given = [name for name in values if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"]
-    if not given:
-        raise StartupError(f'--flags-for {model}: no flag follows; write {model}="--flag value"')
     of_the_front = {field.name for field in fields(PreprocessSettings)}
     for name in given:
         if name in without or re.fullmatch(_OF_THE_WHOLE_FRONT, name) or not (has_engine or name in of_the_front):

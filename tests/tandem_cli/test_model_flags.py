@@ -39,6 +39,16 @@ def test_flags_for_one_model_reach_both_services_and_change_nothing_else(monkeyp
     ]
 
 
+def test_a_flag_that_repeats_loses_no_value():
+    computing = EngineSettings(adapter=["x=one"], plugin=["all"])
+    flags = ["a=--adapter y=two", "b=--plugin own", "first=--adapter z=three"]
+    _, engines = plan(["a", "b"], PreprocessSettings(served_name=["first=a"]), computing, flags, set())
+    assert engines == {
+        "a": EngineSettings(adapter=["x=one", "y=two", "z=three"], plugin=["all"]),
+        "b": EngineSettings(plugin=["all", "own"]),
+    }
+
+
 def test_names_and_engines_go_to_their_models():
     front = PreprocessSettings(served_name=["x=b", "y=b"], engine=["a=h:1", "x=h:2", "b=[::1]:3"])
     plans, _ = plan(["a", "b"], front, None, [], set())
