@@ -21,7 +21,6 @@ Argument = Tensor | int | None
 
 STORAGE_METHODS = ("copy", "secure", "prepare", "give_back", "save", "restore")
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool)
-_READINESS_BYTES = 2**16
 
 
 class Sizes(NamedTuple):
@@ -73,8 +72,11 @@ def receive(parts: int) -> list[NDArray[np.int32]]:
 
 def exchange_readiness(own: Readiness) -> list[Readiness]:
     """Every rank calls this, and gets all ranks' in order."""
-    padded = bytearray(own.model_dump_json().encode().ljust(_READINESS_BYTES))
-    found = [torch.empty(_READINESS_BYTES, dtype=torch.uint8) for _ in range(dist.get_world_size())]
+    written = own.model_dump_json().encode()
+    longest = torch.tensor(len(written))
+    dist.all_reduce(longest, dist.ReduceOp.MAX)
+    padded = bytearray(written.ljust(int(longest)))
+    found = [torch.empty(len(padded), dtype=torch.uint8) for _ in range(dist.get_world_size())]
     dist.all_gather(found, torch.frombuffer(padded, dtype=torch.uint8))
     return [Readiness.model_validate_json(each.numpy().tobytes()) for each in found]
 
