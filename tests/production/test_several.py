@@ -117,30 +117,21 @@ def refusal(connection, model):
     return caught.value.details()
 
 
-def test_a_preprocessor_apart_is_serving_once_each_model_has_had_an_engine(llama, tiny, new_engine, start):
-    other, port, engine = tiny("gpt2"), services.free_port(), new_engine()
-    settings = PreprocessSettings(served_name=[f"old={other}"], engine=[f"{llama}={engine}", f"old=127.0.0.1:{port}"])
-    front = start(cluster.front(plan_models([str(llama), str(other)], settings)))
-    assert not services.is_serving(front)
-    assert tokens_of(stub(front).Generate(asking(""))) == expected(llama)
-    assert str(port) in refusal(stub(front), "old")
-
-    start(cluster.engine(other, port=port))
-    services.wait_until(lambda: services.is_serving(front))
-    engine.process.kill()
-    services.wait_until(lambda: not front.metrics()[f'tandem_link_up{{engine="{engine}",model="{llama}"}}'])
-    assert services.is_serving(front)
-    assert tokens_of(stub(front).Generate(asking("old"))) == expected(other)
-
-
-def test_an_adapters_name_leads_to_its_own_model_or_to_none(llama, tiny, new_engine, start, tmp_path):
-    other = tiny("gpt2")
+def test_a_preprocessor_apart_follows_the_engines_and_adapters_of_each_model(llama, tiny, new_engine, start, tmp_path):
+    other, port = tiny("gpt2"), services.free_port()
     ours = save_all(llama, tmp_path / "ours", {"mine": {}, "both": {}})
     theirs = save_all(other, tmp_path / "theirs", {"both": {}, "yours": {}})
-    first, second = new_engine(adapter=flags(ours)), start(cluster.engine(other, adapter=flags(theirs)))
-    settings = PreprocessSettings(served_name=[f"a={llama}", f"b={other}"], engine=[f"a={first}", f"b={second}"])
+    first = new_engine(adapter=flags(ours))
+    names, engines = [f"a={llama}", f"b={other}"], [f"{llama}={first}", f"b=127.0.0.1:{port}"]
+    settings = PreprocessSettings(served_name=names, engine=engines)
     front = start(cluster.front(plan_models([str(llama), str(other)], settings)))
     connection = stub(front)
+    assert not services.is_serving(front)
+    assert tokens_of(connection.Generate(asking(""))) == expected(llama)
+    assert str(port) in refusal(connection, "b")
+
+    start(cluster.engine(other, port=port, adapter=flags(theirs)))
+    services.wait_until(lambda: services.is_serving(front))
     assert list(connection.GetModelInfo(GetModelInfoRequest()).models) == ["a", "mine", "b", "yours"]
     for name, oracle in {
         "mine": AdaptedOracle(llama, ours["mine"]),
@@ -151,6 +142,8 @@ def test_an_adapters_name_leads_to_its_own_model_or_to_none(llama, tiny, new_eng
 
     first.process.kill()
     services.wait_until(lambda: not front.metrics()[f'tandem_link_up{{engine="{first}",model="a"}}'])
+    assert services.is_serving(front)
+    assert tokens_of(connection.Generate(asking("b"))) == expected(other)
     assert first in refusal(connection, "mine")
     with fails(Code.FAILED_PRECONDITION, "'both' is a name in both"):
         connection.Generate(asking("both"))
@@ -165,6 +158,7 @@ def test_a_model_that_cannot_load_stops_the_start(llama, text_model):
     assert f"The engine of {text_model} cannot start" in error and "safetensors" in error
 
 
+@pytest.mark.slow
 def test_preprocessors_keep_their_port_to_themselves_and_drain_together(llama, new_engine, trap):
     engine = new_engine()
     with services.preprocess(llama, engine=engine, preprocessors=2, metrics_port=0, drain_seconds=60) as front:

@@ -17,7 +17,12 @@ def is_gone(process):
 
 @pytest.mark.parametrize(
     ("name", "settings", "victim"),
-    [("llama-uneven", {"cache": "offloaded"}, 1), ("gemma3", {"eager": True}, 0), ("gpt2", {"cache": "dynamic"}, 1)],
+    [
+        ("llama-uneven", {"cache": "offloaded"}, 1),
+        ("gpt2", {"cache": "dynamic", "eager": True}, 0),
+        pytest.param("gpt2", {"cache": "dynamic"}, 1, marks=pytest.mark.slow),
+        pytest.param("gemma3", {"eager": True}, 0, marks=pytest.mark.slow),
+    ],
 )
 def test_two_ranks_give_the_tokens_of_one_and_end_together(tiny, name, settings, victim):
     model, oracle = tiny(name), Oracle(tiny(name))
@@ -37,7 +42,11 @@ def test_two_ranks_give_the_tokens_of_one_and_end_together(tiny, name, settings,
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("t5", "splits only .*gpt2.*llama"), ("llama", "at most the model's 2 KV heads")]
+    ("name", "reason"),
+    [
+        pytest.param("t5", "splits only .*gpt2.*llama", marks=pytest.mark.slow),
+        ("llama", "at most the model's 2 KV heads"),
+    ],
 )
 def test_what_cannot_be_split_is_refused(tiny, name, reason):
     with pytest.raises(StartupError, match=reason), start_engine(tiny(name), tensor_parallel=3):

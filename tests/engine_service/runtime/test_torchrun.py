@@ -70,7 +70,7 @@ def machine(tmp_path):
 @pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.slow)])
 def test_two_machines_give_the_tokens_of_one_and_fail_together(tiny, machine, victim):
     model = tiny("llama")
-    machines = [machine(number, "engine", model) for number in range(2)]
+    machines = [machine(number, "engine", model, eager=True) for number in range(2)]
     oracle, address = Oracle(model), machines[0].address()
     with services.channel(address) as channel:
         engine = Direct(channel, address, None)
