@@ -39,11 +39,13 @@ def test_the_widest_attention_fits_in_a_small_gpu(capability):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("capability", SHARED_KILOBYTES)
 def test_every_kernel_fits_in_shared_memory(capability):
     compiled(capability, "everything")
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_every_form_of_weights_compiles_for_hopper():
     compiled(90, "forms")
