@@ -138,7 +138,9 @@ def _load_resources(model_name: str, settings: EngineSettings, wait_for_neighbou
     main, draft = ModelRuntime(checkpoint, model, kernels, settings, tokens, followers, terms=terms), None
     host = Host(main.lane, vocabulary, checkpoint.text_config.vocab_size, kernels.device, kernels.row_cost)
     if drafting is not None:
-        draft = ModelRuntime(drafting.checkpoint, drafting.model, kernels, settings, tokens, slack=_DRAFT_SLACK)
+        draft = ModelRuntime(
+            drafting.checkpoint, drafting.model, kernels, settings, tokens, slack=_DRAFT_SLACK, is_draft=True
+        )
         host.draft_lane = draft.lane
         # A step's time goes to reading weights. Capped, so that a draft as large as the model still gets a try.
         host.draft_cost = min(drafting.stored_bytes / loaded.stored_bytes, 0.5)

@@ -28,6 +28,15 @@ class Selector:
         values, places = scores.max(-1)
         return values, places
 
+    def draw(self, probabilities: Tensor, uniforms: list[float]) -> Tensor:
+        """Each row's place at which the running sum passes that share of the whole. It never has probability zero."""
+        sums = self._running_sums(probabilities)
+        totals = sums[:, -1:]
+        # Rounding must not bring a share up to the whole, which no sum passes.
+        limits = (column_of(uniforms, sums) * totals).minimum(totals.nextafter(torch.zeros_like(totals)))
+        # A row of NaN fails its request, but its token may enter a step before that is known.
+        return torch.searchsorted(sums, limits, right=True)[:, 0].clamp_(max=sums.shape[1] - 1)
+
     def penalize(self, scores: Tensor, rows: list[Penalized]) -> None:
         """No row comes twice."""
         for row, tally, (repetition, presence, frequency) in rows:
@@ -53,6 +62,9 @@ class Selector:
         last = short.sum(-1, keepdim=True).clamp(max=scores.shape[1] - 1)
         removed = (distances > distances.gather(1, last)) & (_ranks(scores) >= column_of(keep, scores))
         scores.masked_fill_(removed.scatter(1, order, removed), -torch.inf)
+
+    def _running_sums(self, probabilities: Tensor) -> Tensor:
+        return probabilities.cumsum(-1)
 
 
 def _ranks(scores: Tensor) -> Tensor:

@@ -41,6 +41,7 @@ class ModelRuntime:
         followers: Followers | None = None,
         slack: int = 0,
         terms: TermTable | None = None,
+        is_draft: bool = False,
     ) -> None:
         self.checkpoint, self.model, self.kernels, self.cache_tokens = checkpoint, model, kernels, cache_tokens
         self.layout, self._eager, self._followers = kv_layout(model, kernels, settings), settings.eager, followers
@@ -49,6 +50,8 @@ class ModelRuntime:
         self.runners: dict[Lane, Runner | EitherRunner] = {}
         self.tapped_runners: dict[Lane, Runner | EitherRunner] = {}
         self._terms = terms
+        # Only the main model's sequences are extended by the engine, which is what replays a recording.
+        self._records = not (is_draft or settings.eager or followers or model.pooler)
 
         size = step_size(checkpoint, model, settings, kernels.device)
         step_rows, source_context = size.budget, size.source_context
@@ -147,7 +150,7 @@ class ModelRuntime:
         if self._followers:
             step = self._followers.lead(step, buffers)
         runner = Runner(stack, kernels, lane, buffers, step, self.model.pooler)
-        if isinstance(stack, Decoder) and not (self._eager or self._followers or self.model.pooler):
+        if isinstance(stack, Decoder) and self._records:
             runner.record_decoding()
         return runner
 

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine_service.device.selector import Selector
-from engine_service.device.transfer import column_of
 from engine_service.request.draws import TorchDraws
 from engine_service.request.work import Choice
 from engine_service.sampling.grouping import Group, process
@@ -84,9 +83,4 @@ def _draw(group: Group, selector: Selector) -> Tensor:
             uniforms += [draws.uniform(*place) for place in item.places()]
     if races:
         return selector.best(probabilities / torch.cat(races))[1]
-    cumulative = probabilities.cumsum(-1)
-    columns = torch.searchsorted(cumulative, column_of(uniforms, cumulative) * cumulative[:, -1:], right=True)
-    columns = columns.clamp_(max=cumulative.shape[1] - 1)
-    # Rounding in the sums must never select a token that was removed.
-    possible = probabilities.gather(1, columns)[:, 0] > 0
-    return torch.where(possible, columns[:, 0], selector.best(probabilities)[1])
+    return selector.draw(probabilities, uniforms)

@@ -34,6 +34,10 @@ class CudaSelector(Selector):
             return super().keep_typical(scores, masses, keep)
         _launch_cut(scores, masses, typical=True)
 
+    def _running_sums(self, probabilities: Tensor) -> Tensor:
+        """A GPU adds in an order that follows the number of rows. Whole numbers in float64 add up alike in any."""
+        return (probabilities * 2.0**48).floor_().cumsum(-1, dtype=torch.float64)
+
 
 def _brought_up_to_date(tally: Tally, beside: Tensor) -> tuple[int, int, int, int, int]:
     """Where its copy is, how long it is, and the one entry that the kernel is to change: its place, token and count."""

@@ -77,3 +77,12 @@ def test_penalties_follow_a_sequence_as_it_grows_and_forks(backend):
         scores[2:] = RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor([prompt + generated]), scores[2:])
         scores[2] -= torch.where(counts > 0, 0.4 - 0.15 * counts, 0).float()
         assert torch.equal(actual.cpu(), scores)
+
+
+def test_a_draw_follows_the_running_sum_and_never_takes_a_removed_token(backend):
+    selector, device = backend
+    probabilities = torch.tensor([[0.0, 0.25, 0.0, 0.5, 0.25, 0.0]] * 6, device=device)
+    probabilities[5] = torch.nan
+    *places, spoilt = selector.draw(probabilities, [0.0, 0.24, 0.25, 0.76, 1.0, 0.5]).tolist()
+    assert places == [1, 1, 3, 4, 4]
+    assert 0 <= spoilt < 6
