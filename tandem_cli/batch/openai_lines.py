@@ -17,6 +17,7 @@ _ALIASES = OPENAI_NAMES | {
     "stop_sequences": "stop_strings",
 }
 _CHAT_URL = "/v1/chat/completions"
+_URLS_THAT_DO_NOT_GENERATE = ("/v1/embeddings", "/v1/rerank")
 
 
 def is_openai(value: Any) -> bool:
@@ -33,6 +34,8 @@ def read_openai_line(record: Record, defaults: Defaults) -> Line:
     line.problem = _problem_of(given)
     if line.problem is None:
         body = dict(given["body"])
+        if given["url"] in _URLS_THAT_DO_NOT_GENERATE:
+            defaults = Defaults(model=defaults.model)
         if given["url"] == _CHAT_URL and "messages" in body:
             body["messages"] = defaults.with_system(body["messages"])
         elif defaults.system is not None or (defaults.chat and "prompt" in body):

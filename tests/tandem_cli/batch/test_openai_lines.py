@@ -8,6 +8,9 @@ import sys
 import pytest
 from openai import DefaultHttpxClient
 
+from tandem_cli.batch.lines import Defaults
+from tandem_cli.batch.openai_lines import read_openai_line
+from tandem_client.records import Record
 from tests.support import sentence_models, services
 from tests.support.adapters import save_adapter
 
@@ -117,6 +120,12 @@ def test_a_null_leaves_the_flag_in_force(job):
     job.write(line("a", "/v1/chat/completions", body))
     job.run("--model", "german", "--max-new-tokens", 9, "--seed", 4)
     assert [(each.model, each.config.max_new_tokens, each.config.seed) for each in job.requests] == [("german", 9, 4)]
+
+
+def test_flags_for_generating_leave_embeddings_alone():
+    given = Record(1, line("a", "/v1/embeddings", {"input": "a"}))
+    read = read_openai_line(given, Defaults({"max_new_tokens": 3}, model="german", system="hi"))
+    assert (read.problem, read.asked["body"]) == (None, {"input": "a", "model": "german"})
 
 
 def test_they_resume_beside_other_lines(job):
