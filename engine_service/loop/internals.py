@@ -87,14 +87,12 @@ class InternalsTask(Task):
         source_rows = len(prompt.source.tokens) if prompt.source else 0
         if prompt.source is not None:
             read = [*encoder.attentions.values(), *decoder.cross_attentions.values()]
-            source = with_tap(prompt.source, empty_tap(encoder.shapes(source_rows), read, source_rows), None)
+            source = with_tap(prompt.source, _tap(encoder.shapes(source_rows), read, source_rows), None)
         rows = len(prompt.tokens) + generated
-        return with_tap(
-            prompt, empty_tap(decoder.shapes(rows, source_rows), [*decoder.attentions.values()], rows), source
-        )
+        return with_tap(prompt, _tap(decoder.shapes(rows, source_rows), [*decoder.attentions.values()], rows), source)
 
 
-def empty_tap(shapes: Shapes, readers: list[Attention], rows: int) -> Tap:
+def _tap(shapes: Shapes, readers: list[Attention], rows: int) -> Tap:
     def zeros(*shape: int) -> torch.Tensor:
         # numpy's take no memory until they are written.
         return torch.from_numpy(np.zeros(shape, np.float32))

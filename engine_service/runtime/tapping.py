@@ -33,6 +33,8 @@ class Tap:
     cross_attentions: dict[int, Tensor] = field(default_factory=dict)
     # Those that the weights need, as [kv_heads, rows, head_dim]. Each backend lays out the pool's in its own way.
     keys: dict[LayerCache, Tensor] = field(default_factory=dict)
+    # For a cache that is here, the rest holds only these heads. Each must have its own keys, and no bias or sink.
+    only_heads: dict[LayerCache, list[int]] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -93,8 +95,9 @@ class TappedRunner(Runner):
             if not keeps_keys and layer not in results:
                 continue
             queries, keys, _ = prepared = prepared or prepare_heads(qkv, attention, rows)
+            heads = tap.only_heads.get(cache, slice(None))
             if keeps_keys:
-                tap.keys[cache][:, own] = keys[in_step].transpose(0, 1)
+                tap.keys[cache][:, own] = keys[in_step, heads].transpose(0, 1)
             if layer is not None and layer in results:
                 if attention.reads_source:
                     assert isinstance(source, TappedPrompt)
@@ -103,5 +106,5 @@ class TappedRunner(Runner):
                     seen = tap.keys[cache][:, : own.stop]
                 key_ends = rows.key_ends if attention.looks_ahead_in_spans else rows.indexes + 1
                 places = rows.indexes[in_step], key_ends[in_step]
-                weights = attention_weights(queries[in_step].float(), *places, seen.to(qkv.device), attention)
+                weights = attention_weights(queries[in_step, heads].float(), *places, seen.to(qkv.device), attention)
                 results[layer][:, own, : seen.shape[1]] = weights

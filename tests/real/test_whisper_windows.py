@@ -80,9 +80,9 @@ def assert_same(result, expected):
 CASES = [
     ("short", {"initial_prompt": HINT, "return_token_timestamps": True}),
     ("short", FALLBACK | {"logprob_threshold": -0.01, "num_beams": 2}),
-    ("long", {"condition_on_prev_tokens": True, "initial_prompt": HINT, "return_token_timestamps": True}),
 ]
 SLOW_CASES = [
+    ("long", {"condition_on_prev_tokens": True, "initial_prompt": HINT, "return_token_timestamps": True}),
     ("short", {"initial_prompt": HINT}),
     ("short", {"return_timestamps": True, "return_token_timestamps": True, "num_beams": 3}),
     ("short", {"return_token_timestamps": True, "max_new_tokens": 1}),
@@ -140,12 +140,13 @@ def test_words_and_silence(engine, clips):
 PIECES = [{"return_token_timestamps": True}, {"num_beams": 2}, FALLBACK | {"logprob_threshold": -0.01}]
 
 
-@pytest.mark.parametrize("options", [PIECES[0], *(pytest.param(each, marks=slow) for each in PIECES[1:])])
+@pytest.mark.parametrize("options", [{"max_new_tokens": 9}, *(pytest.param(each, marks=slow) for each in PIECES)])
 def test_each_piece_is_as_generate_makes_it_alone(engine, oracle, clips, options):
     options, features = {"language": "en", **options}, clips["long"]["input_features"][0].numpy()
     steps = engine.info().load.steps
     result = engine.generate(inputs(clips["long"]), split_at_silences=True, **options)
-    if "seed" not in options:
+    is_whole = "max_new_tokens" not in options
+    if is_whole:
         assert engine.info().load.steps - steps < len(result.token_ids) * 0.85
     recording = Recording(Prompt([], spans=[Span(0, 1500, features)]), 3000)
     for frames, segment in zip(recording.pieces(), result.segments, strict=True):
@@ -155,7 +156,7 @@ def test_each_piece_is_as_generate_makes_it_alone(engine, oracle, clips, options
         assert (segment.token_ids, segment.start_seconds) == (expected["tokens"].tolist(), frames.start / 100)
         times = (expected.get("token_timestamps", torch.zeros(0)) + frames.start / 100).tolist()
         assert segment.token_timestamps == pytest.approx(times, abs=1e-3)
-    assert all(segment.text.endswith(".") for segment in result.segments) or "seed" in options
+    assert all(segment.text.endswith(".") for segment in result.segments) or not is_whole
     engine.assert_no_leak()
 
 

@@ -134,6 +134,13 @@ def test_transcriptions():
         assert transcribe(response_format="srt") == "1\n00:00:00,500 --> 00:01:01,250\na <b>\n"
         assert transcribe(response_format="vtt") == "WEBVTT\n\n00:00:00.500 --> 00:01:01.250\na &lt;b&gt;\n"
         assert transcribe(response_format="verbose_json").segments[0].end == 61.25
+        verbose = front.api.audio.translations.with_raw_response.create(
+            model="scripted", file=file.getvalue(), response_format="verbose_json"
+        )
+        assert openai.types.audio.TranslationVerbose.model_validate_json(verbose.text, strict=True).duration == 1
+        delta, done = (event.to_dict() for event in transcribe(stream=True))
+        assert delta == {"type": "transcript.text.delta", "delta": "a <b>"}
+        assert done == {"type": "transcript.text.done", "text": "a <b>"}
         for options, param in (
             ({"data": b"not audio"}, "file"),
             ({"timestamp_granularities": ["word"]}, "timestamp_granularities[]"),
