@@ -20,6 +20,7 @@ from tests.support.sentence_models import as_embedder, embedder, save_decoder, s
 TEXTS = texts(9)
 
 
+@pytest.mark.slow
 def test_an_adapter_that_sentence_transformers_saved(tmp_path, served):
     base, folder = as_embedder(save_encoder(tmp_path / "base", "bert"), max_length=40), tmp_path / "adapter"
     oracle = embedder(base)
@@ -37,7 +38,9 @@ def test_an_adapter_that_sentence_transformers_saved(tmp_path, served):
         pass
 
 
-@pytest.mark.parametrize("name", ["bert", pytest.param("roberta", marks=pytest.mark.slow), "qwen2"])
+@pytest.mark.parametrize(
+    "name", ["bert", *(pytest.param(name, marks=pytest.mark.slow) for name in ("roberta", "qwen2"))]
+)
 def test_a_reranker_with_its_head_and_a_decoder_share_steps_with_their_bases(tmp_path, name):
     reranks, base = name != "qwen2", tmp_path / "base"
     if reranks:

@@ -20,9 +20,10 @@ from tests.support.tiny import GENERIC
 
 BOTH = {"output_hidden_states": True, "output_attentions": True}
 PROMPT = random.Random(0).choices(range(3, 330), k=45)
-QUICK = ["gemma2", "t5", "granite-hybrid", "gemma4", "gpt-neox"]
+QUICK = ["gemma2", "t5", "gpt-neox"]
 OTHERS = ["gpt2", "mistral", "qwen3", "gemma3", "bart", "mbart", "m2m-100", "flan-t5", "deepseek-v3", "gpt-oss"]
 OTHERS += ["gemma4-mixture", "qwen3-moe", "qwen3-next", "lfm2", "nemotron-h", "phi3", "granite", "gpt-j"]
+OTHERS += ["granite-hybrid", "gemma4"]
 
 
 def assert_layers(ours, theirs, layers=None):
