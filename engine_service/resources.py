@@ -205,7 +205,7 @@ def _load(
     advice = "try a smaller model" if source.is_quantized else "try a smaller model or --precision int8"
     require_memory(needed, free_bytes(kernels.device), "the weights need", advice)
     model = load_model(Weights(checkpoint, source, kernels, shard))
-    return _Loaded(checkpoint, model, size, source.digest() + (model.pooler.digest if model.pooler else ""))
+    return _Loaded(checkpoint, model, size, model.digest(source))
 
 
 def _check_draft(main: Checkpoint, vocabulary: Vocabulary, draft: Checkpoint) -> None:

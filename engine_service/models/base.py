@@ -13,6 +13,7 @@ from engine_service.kernels.dry_run import DryRun
 from engine_service.kernels.interface import Kernels, Step
 from engine_service.kernels.paging import PagedRows, RowBuffers
 from engine_service.models.pooling import Pooler
+from engine_service.weights.source import WeightSource
 from tandem.checkpoint import MAX_PICTURE_TOKENS
 
 # Is shown each of transformers' `hidden_states` and its index. It must copy what it keeps.
@@ -144,3 +145,7 @@ class Model:
     batch_invariant: bool = True
     # For a family that has no tests of its own: tokens, and the logits that transformers' attention gives for them.
     probe: tuple[list[int], Tensor] | None = None
+
+    def digest(self, source: WeightSource) -> str:
+        """Names all that it computes with, once it has been loaded from `source`."""
+        return source.digest() + (self.pooler.digest if self.pooler else "")

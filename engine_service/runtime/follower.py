@@ -79,7 +79,7 @@ def _work(name: str, settings: EngineSettings, placement: Placement) -> None:
             model_type=checkpoint.text_config.model_type,
         )
         model = load_model(Weights(checkpoint, source, kernels, Shard(placement.rank, settings.tensor_parallel)))
-        readiness.weights_digest = source.digest()
+        readiness.weights_digest = model.digest(source)
         if slots := slot_count(checkpoint, settings):
             adapters.prepare(model, kernels, slots)
         adapters.start()
