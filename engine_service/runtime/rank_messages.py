@@ -67,7 +67,7 @@ def receive(parts: int) -> list[NDArray[np.int32]]:
     dist.broadcast(lengths, 0)
     body = torch.empty(int(lengths.sum()), dtype=torch.int32)
     dist.broadcast(body, 0)
-    return [part.numpy() for part in body.split(lengths.tolist())]  # type: ignore[no-untyped-call]
+    return [part.numpy() for part in body.split(lengths.tolist())]
 
 
 def exchange_readiness(own: Readiness) -> list[Readiness]:

@@ -122,8 +122,9 @@ class Chat(Prompt):
             continue_final_message=to_bool(continue_final_message, "continue_final_message"),
             template_kwargs=to_json(template_kwargs, "template_kwargs") if template_kwargs else "",
             reasoning_effort=to_str(reasoning_effort, "reasoning_effort"),
-            enable_thinking=None if enable_thinking is None else to_bool(enable_thinking, "enable_thinking"),
         )
+        if enable_thinking is not None:
+            chat.enable_thinking = to_bool(enable_thinking, "enable_thinking")
         self.message = pb.Prompt(chat=chat)
 
 

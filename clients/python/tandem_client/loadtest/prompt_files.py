@@ -9,7 +9,8 @@ from tandem_client.records import first_question, read_records
 
 def read_prompts(path: str | os.PathLike[str], encoding: str | None = None) -> list[str]:
     """The suffix gives the format. Raises ValueError with the file's name and the cause."""
-    file, prompts = Path(path), []
+    file = Path(path)
+    prompts: list[str] = []
     for number, record in enumerate(read_records(file, encoding), 1):
         if record.problem:
             raise ValueError(f"{file}: line {record.line} {record.problem}")
