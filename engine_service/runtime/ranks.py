@@ -64,7 +64,10 @@ def join(settings: EngineSettings, rank: int, meeting_place: str = "env://") -> 
     on_gpu = settings.device is not Device.CPU and torch.cuda.is_available()
     backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
     dist.init_process_group(backend, meeting_place, _FOREVER, world_size=settings.tensor_parallel, rank=rank)
-    return dist.new_group(backend="gloo", timeout=_FOREVER if is_one_machine else _SILENCE_BETWEEN_MACHINES)
+    lifelines = dist.new_group(backend="gloo", timeout=_FOREVER if is_one_machine else _SILENCE_BETWEEN_MACHINES)
+    # The first rank removes the meeting place once it has joined, and a slower one may still be reading it.
+    dist.all_reduce(torch.zeros(1), group=lifelines)
+    return lifelines
 
 
 def say(word: Word, rank: int, lifelines: Any) -> None:
