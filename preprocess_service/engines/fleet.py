@@ -108,12 +108,15 @@ class Engines:
         return list(dict.fromkeys(name for link in self._ready for name in link.info.adapters))
 
     def known_names(self) -> set[str]:
-        """Of the model and its adapters. While no engine is in use, they are those that were last heard."""
-        links = self._ready or [*self.links.values(), *self._lost_links]
-        return {name for link in links for name in (link.info.model, *link.info.adapters)}
+        """Of the model and its adapters."""
+        return {name for link in self._naming() for name in (link.info.model, *link.info.adapters)}
 
     def calls_its_model(self, name: str) -> bool:
-        return any(link.info.model == name for link in self.links.values())
+        return any(link.info.model == name for link in self._naming())
+
+    def _naming(self) -> list[EngineLink]:
+        """The engines whose names count: those in use, or while there is none, all as they were last heard."""
+        return self._ready or [*self.links.values(), *self._lost_links]
 
     def choose(self, request: EngineRequest, without: Collection[EngineLink]) -> EngineLink | None:
         links = [link for link in self._ready if link not in without]

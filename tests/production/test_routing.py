@@ -97,6 +97,22 @@ async def test_a_name_is_followed_to_all_its_addresses_and_others_load_counts(mo
         engine.stop()
 
 
+async def test_an_engine_that_is_not_in_use_cannot_turn_an_adapters_name_into_the_bare_models():
+    """As when `tandem engine sql` is being replaced by `tandem engine base --adapter sql=sql`."""
+    new, old = ScriptedEngine("same"), ScriptedEngine("same")
+    new.info.model, new.info.weights_digest, new.info.adapters[:] = "base", "new", ["sql"]
+    old.info.model, old.info.weights_digest = "sql", "old"
+    for engine in (new, old):
+        engine.start()
+    engines = Engines(PreprocessSettings(engine=[new.address, old.address]), lambda _: asyncio.sleep(0))
+    await engines.start("same")
+    found = [engines.in_use(), engines.calls_its_model("base"), engines.calls_its_model("sql")]
+    await engines.close()
+    for engine in (new, old):
+        engine.stop()
+    assert found == [{new.address: True, old.address: False}, True, False]
+
+
 @pytest.mark.parametrize("text", ["host", "host:", ":1", "host:0", "host:99999", "a:1,b:2", "http://host:1"])
 def test_a_malformed_engine_address_is_named(text):
     with pytest.raises(StartupError, match=r"--engine: got .* HOST:PORT"):
