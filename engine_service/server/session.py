@@ -4,6 +4,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import grpc
 
@@ -179,7 +180,9 @@ class Session:
         shared, loop = self._shared, asyncio.get_running_loop()
         try:
             adapter = await shared.engine.resources.adapters.get(message.adapter)
-            task = await loop.run_in_executor(shared.intake_threads, shared.intake.accept, message, submission, adapter)
+            accept = partial(shared.intake.accept, message, submission, adapter)
+            # One that is here only for its adapter must not queue behind the grammars of others.
+            task = accept() if Intake.is_light(message) else await loop.run_in_executor(shared.intake_threads, accept)
             self._start(submission, task)
         except Exception as error:
             self.report(_failure(submission, error))
