@@ -1,19 +1,12 @@
 // Runs one product, and one attention with a 16-bit cache, on arrays from standard input. See test_neon.py.
-#include <cstdio>
 #include <numeric>
 
 #include "attention.h"
+#include "emulated.h"
 #include "form_library.cpp"
 #include "linear.h"
 
 constexpr int ROWS = 300, INPUTS = 512, OUTPUTS = 96, HEAD_DIM = 24, PADDED_DIM = 32;
-
-template <class T>
-const T* take(size_t count) {
-  T* values = new T[count];
-  if (std::fread(values, sizeof(T), count, stdin) != count) std::abort();
-  return values;
-}
 
 int main() {
   Workers workers(2);

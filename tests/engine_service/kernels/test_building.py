@@ -1,10 +1,12 @@
 import os
+import platform
 import subprocess
 import sys
 
 import pytest
 import torch
 
+from engine_service.kernels.cpu import build
 from engine_service.kernels.cpu.kernels import CpuKernels
 from engine_service.kernels.layout import KVLayout, LayerCache
 from engine_service.kernels.paging import RowBuffers
@@ -50,3 +52,11 @@ def test_a_library_that_is_cut_short_is_built_again(tmp_path):
     os.truncate(library, size // 3)
     load()
     assert size in [file.stat().st_size for file in tmp_path.glob("tandem/*.so")]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+@pytest.mark.parametrize("name", ["avx2", "avx512", "avx512-bf16"])
+def test_the_kernels_compile_for_processors_that_are_not_at_hand(tmp_path, name):
+    build._compile(tmp_path / "kernels.so", "library.cpp", [*build._FLAGS, *build.INSTRUCTION_SETS[name][1]])
+    assert b"tandem_run" in (tmp_path / "kernels.so").read_bytes()
