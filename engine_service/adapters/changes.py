@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine_service.adapters.files import AdapterFiles, LoraSettings, Unservable
+from engine_service.adapters.files import AdapterFiles
+from engine_service.adapters.settings import LoraSettings, Unservable
 from engine_service.adapters.sites import Sites, plain_name
 from engine_service.kernels.operands import Site, SiteKind
 from engine_service.kernels.quantized import Matrix, dense, row_runs
@@ -80,10 +81,11 @@ class ChangeReader:
                 continue
             if (site := self._sites.get(name)) is None:
                 raise Unservable(f"it changes {module.name}, which this model lacks or which cannot be adapted here")
-            is_norm = site.kind is SiteKind.NORM
-            changes[name] = (
-                self._of_norm(site, module) if is_norm else self._of_projection(site, module, files.settings)
-            )
+            if site.kind is SiteKind.NORM:
+                changes[name] = self._of_norm(site, module)
+            else:
+                _check_agreement(site, module, files.settings)
+                changes[name] = self._of_projection(site, module, files.settings)
         return changes
 
     def _sort(self, tensors: dict[str, Tensor]) -> dict[str, _Module]:
@@ -179,6 +181,19 @@ class ChangeReader:
     def _is_as_stored(self, name: str, tensor: Tensor) -> bool:
         stored = self._stored(name)
         return isinstance(stored, Tensor) and torch.equal(stored, tensor)
+
+
+def _check_agreement(site: Site, module: _Module, settings: LoraSettings) -> None:
+    """peft passes over tensors that the settings have no use for, so with those it would give other answers."""
+    if "down" not in module.tensors:
+        return
+    may_be_tied = settings.ensure_weight_tying and site.kind in (SiteKind.EMBEDDING, SiteKind.HEAD)
+    if not may_be_tied and (setting := settings.setting_against(module.name)):
+        raise Unservable(f"it has lora_A for {module.name}, which its {setting} leaves out")
+    for setting, role in (("use_dora", "magnitude"), ("lora_bias", "up_bias")):
+        if (is_on := bool(getattr(settings, setting))) != (role in module.tensors):
+            state, has = ("on", "lacks") if is_on else ("off", "has")
+            raise Unservable(f"its {setting} is {state}, but it {has} {_PEFT_NAMES[role]} for {module.name}")
 
 
 def _lengths(weight: Matrix, down: Tensor, up: Tensor, scale: float) -> Tensor:

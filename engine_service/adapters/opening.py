@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 from engine_service.adapters.changes import Change, ChangeReader
-from engine_service.adapters.files import Unservable, read_files
+from engine_service.adapters.files import read_files
 from engine_service.adapters.placing import place
+from engine_service.adapters.settings import Unservable
 from engine_service.adapters.sites import Sites, find_sites, plain_name
 from engine_service.adapters.store import FOLDER_SLOTS, AdapterFolder, AdapterStore, Prepared
 from engine_service.adapters.tasks import check_task
@@ -73,8 +74,10 @@ class _Loader:
         files = read_files(adapter)
         check_task(adapter, files.settings, self.base)
         changes = self.reader.read(files)
-        if adapter is not self.base.adapter and adapter.has_other_chat_template(self.base):
-            logger.warning("%s has a chat template of its own, which is used only where it is MODEL", adapter.name)
+        if adapter.has_other_chat_template(self.base):
+            logger.warning(
+                "The chat template of %s is not used. For that, it must be MODEL and have a tokenizer", adapter.name
+            )
         return Prepared(files.digest, changes, place(changes, self.sites, self.kernels))
 
     @torch.inference_mode()

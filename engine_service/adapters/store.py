@@ -18,7 +18,8 @@ from typing import Protocol, TypeVar
 import grpc
 
 from engine_service.adapters.changes import Change
-from engine_service.adapters.files import Unservable, weights_file
+from engine_service.adapters.files import weights_file
+from engine_service.adapters.settings import Unservable
 from engine_service.cache.prompt import Adapter, digest
 from engine_service.kernels.operands import Site
 from engine_service.kernels.terms import Term

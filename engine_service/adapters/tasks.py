@@ -3,7 +3,7 @@
 import copy
 from dataclasses import replace
 
-from engine_service.adapters.files import LoraSettings, Unservable
+from engine_service.adapters.settings import LoraSettings, Unservable
 from tandem.checkpoint import Checkpoint
 from tandem.errors import StartupError
 from tandem.sentence_files import Dense, SentenceModel, read_sentence_model

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from engine_service.adapters.changes import Change
-from engine_service.adapters.files import Unservable
 from engine_service.adapters.placing import place
+from engine_service.adapters.settings import Unservable
 from engine_service.adapters.sites import find_sites
 from engine_service.kernels.interface import Kernels
 from engine_service.kernels.terms import TermTable

@@ -21,6 +21,7 @@ PROMPT = list(range(5, 45))
 OPTIONS = {"max_new_tokens": 6, "min_new_tokens": 6}
 WEIGHTS = "adapter_model.safetensors"
 _QUERIES = "base_model.model.model.layers.0.self_attn.q_proj"
+_SHORT_NAMES = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 
 
 @pytest.fixture(scope="module")
@@ -178,6 +179,15 @@ _FAULTS = {
     "it sets target_parameters": setting(target_parameters=["mlp.experts.down_proj"]),
     "it sets trainable_token_indices": setting(trainable_token_indices=[3]),
     "it sets of_a_later_release": setting(of_a_later_release=True),
+    "0.mlp.down_proj, which its target_modules leaves out": setting(target_modules=["q_proj", "n_proj"]),
+    "1.mlp.down_proj, which its target_modules leaves out": setting(target_modules=r".*\.0\..*"),
+    "0.self_attn.v_proj, which its exclude_modules leaves out": setting(exclude_modules=["v_proj"]),
+    "1.mlp.down_proj, which its layers_to_transform leaves out": setting(
+        target_modules=_SHORT_NAMES, layers_to_transform=0
+    ),
+    "its use_dora is on, but it lacks lora_magnitude_vector": setting(use_dora=True),
+    "its use_dora is off, but it has lora_magnitude_vector": with_more(f"{_QUERIES}.lora_magnitude_vector", 72),
+    "its lora_bias is off, but it has lora_B.bias": with_more(f"{_QUERIES}.lora_B.bias", 72),
     "settings needs [6, ": setting(r=6),
     "for a vocabulary of another size": with_more("base_model.model.lm_head.weight", 340, 72),
     "it changes score": with_more("base_model.model.score.weight", 2, 72),

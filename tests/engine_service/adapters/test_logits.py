@@ -69,6 +69,7 @@ _KINDS = {
         "alpha_pattern": {r"0\..*o_proj": 1},
     },
     "layers": {"target_modules": ["q_proj", "up_proj"], "layers_to_transform": [1]},
+    "chosen": {"target_modules": r".*\.self_attn\..*_proj", "exclude_modules": ["k_proj"]},
     "dora": {"use_dora": True},
     "tables": _TABLES,
     "dora-tables": _TABLES | {"use_dora": True},

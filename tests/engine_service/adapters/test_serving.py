@@ -66,6 +66,15 @@ def test_a_prefix_is_shared_within_an_adapter_and_never_between_two(engine, adap
     assert cached == [0] * 4 + [48] * 4
 
 
+def test_a_prompt_is_scored_by_its_own_adapter_though_others_have_scored_it(tiny, engine, adapters):
+    prompt, base = PROMPT[::-1], tiny("llama")
+    oracles = {"": Oracle(base)} | {name: AdaptedOracle(base, folder) for name, folder in adapters.items()}
+    results = engine.all([(prompt, {"max_new_tokens": 0, "prompt_logprobs": 0, "adapter": name}) for name in oracles])
+    for oracle, result in zip(oracles.values(), results, strict=True):
+        expected = oracle.logits(prompt).log_softmax(-1)[range(len(prompt) - 1), prompt[1:]].tolist()
+        assert [entry.logprob for entry in result.prompt_logprobs] == pytest.approx(expected, abs=5e-4)
+
+
 def test_an_unknown_name_is_not_found(engine, adapters):
     assert list(engine.info().adapters) == list(adapters)
     for name in ("other", str(adapters["plain"])):
