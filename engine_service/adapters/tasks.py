@@ -34,7 +34,7 @@ def _sentence_model_of(adapter: Checkpoint, base: Checkpoint) -> SentenceModel |
     try:
         return read_sentence_model(with_config)
     except StartupError as error:
-        raise Unservable(str(error)) from error
+        raise Unservable(str(error).replace(str(adapter.folder), adapter.folder.name)) from error
 
 
 def _used(prompts: dict[str, str]) -> dict[str, str]:
