@@ -21,7 +21,10 @@ if TYPE_CHECKING:
     from tandem_client import Client, Media, Result
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object.", envvar="TANDEM_JSON")]
-Model = Annotated[str | None, Option(help="Which of the server's models. Default: its first.")]
+# Not TANDEM_MODEL, which may be exported for a server other than the one that is called.
+Model = Annotated[
+    str | None, Option(help="Which of the server's models. Default: its first.", envvar="TANDEM_CALL_MODEL")
+]
 System = Annotated[str | None, Option(help="A system message.")]
 
 

@@ -23,7 +23,9 @@ _GO_ON = "The same command goes on from here"
 
 @dataclass(frozen=True)
 class Reading:
-    model: Annotated[str | None, Option(help="The model or adapter for lines that name none.")] = None
+    model: Annotated[
+        str | None, Option(help="The model or adapter for lines that name none.", envvar="TANDEM_CALL_MODEL")
+    ] = None
     chat: Annotated[bool, Option("--chat", help="Send each prompt as a user's message.")] = False
     system: Annotated[str | None, Option(help="A system message, for lines that have none. Implies --chat.")] = None
     keep: Annotated[
