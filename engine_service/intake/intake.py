@@ -11,8 +11,9 @@ from engine_service.intake.layout import read_layout
 from engine_service.intake.pooling import accept_pooling
 from engine_service.intake.speech import SpeechIntake
 from engine_service.loop.task import Task
+from engine_service.options.long_lists import OptionReader
 from engine_service.options.options import Mode, Options, OutputOptions
-from engine_service.options.ranges import check_range, check_values
+from engine_service.options.ranges import check_range
 from engine_service.options.resolve import resolve_lengths, resolve_options
 from engine_service.request.draws import Draws, TorchDraws
 from engine_service.request.request import Request
@@ -22,7 +23,6 @@ from engine_service.strategies.assisted import assisted
 from engine_service.strategies.beam import beam_search
 from engine_service.strategies.sample import sample
 from tandem.errors import FieldError
-from tandem.options.codec import read_config
 from tandem.options.table import Range
 from tandem.settings.listen import ListenSettings
 from tandem.v1.engine_pb2 import EngineRequest
@@ -45,6 +45,7 @@ class Intake:
         self._resources, self._prompts = resources, PromptReader(resources)
         self._speech = resources.speech and SpeechIntake(resources, resources.speech)
         self._internals = InternalsIntake(resources, max_answer_bytes)
+        self._options = OptionReader(resources.host.vocab_size, resources.settings)
 
     @staticmethod
     def is_light(message: EngineRequest) -> bool:
@@ -60,8 +61,7 @@ class Intake:
         adapter = adapter or resources.adapters.at_hand(message.adapter)
         if resources.main.model.pooler is not None or message.HasField("pooling"):
             return accept_pooling(message, resources, self._prompts, submission, adapter)
-        requested = read_config(message.config)
-        check_values(requested, resources.host.vocab_size, settings)
+        requested = self._options.read(message.config)
         options = resources.languages.resolve(resolve_options(requested, resources.defaults), requested)
         prompt = self._read(message.inputs, "inputs", options, adapter)
         negative = self._negative(message, prompt, options)

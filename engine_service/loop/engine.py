@@ -15,12 +15,13 @@ import torch
 from torch import Tensor
 
 from engine_service.cache.sequence import Sequence
+from engine_service.loop.pictures import Pictures
 from engine_service.loop.task import Report, Task
 from engine_service.plugins.checks import check_work
 from engine_service.request.forward import Forward, OutOfCapacity, While
 from engine_service.request.work import Choice, Extend
 from engine_service.resources import Resources
-from engine_service.runtime.embedding import MediaError
+from engine_service.runtime.embedding import MediaError, MediaPending
 from engine_service.runtime.runner import Launched
 from engine_service.sampling.item import Item
 from engine_service.sampling.selection import Selection
@@ -46,6 +47,7 @@ class Engine:
         # The tasks that have logits, and wait for tokens to be selected from them.
         self._selecting: dict[Task, Item] = {}
         self._paused: dict[Task, While] = {}
+        self._pictures = Pictures()
         self._selector = resources.main.kernels.selector
         # The selection that the device is working on.
         self._in_flight: Selection[Task] | None = None
@@ -69,6 +71,8 @@ class Engine:
                 if not self._tasks and not self._in_flight:
                     self._wait()
                 self.step()
+            for task in list(self._tasks):
+                self._pictures.drop(task)
 
     def step(self) -> None:
         while not self._inbox.empty():
@@ -76,6 +80,7 @@ class Engine:
         for task in [task for task, work in self._paused.items() if not work.holds()]:
             del self._paused[task]
             self._start(task)
+        self._pictures.advance(self._flush)
         ahead, placeheld = self._run_ahead()
         plan, started = self.scheduler.plan(), time.monotonic()
         launched = None if plan is None else self._launch_model(plan, ahead)
@@ -131,7 +136,10 @@ class Engine:
         except MediaError as failure:
             # The others are planned again.
             owner = next(share.job for share in plan.shares if failure.sequence.belongs_to(share.job.sequences))
-            self._fail(owner, failure.error)
+            if isinstance(failure.error, MediaPending):
+                self._pictures.set_aside(owner, failure.error.work)
+            else:
+                self._fail(owner, failure.error)
         except Exception as error:
             for share in plan.shares:
                 self._fail(share.job, error)
@@ -248,6 +256,7 @@ class Engine:
             self.scheduler.remove(task)
             self._selecting.pop(task, None)
             self._paused.pop(task, None)
+            self._pictures.drop(task)
 
     def _report_progress(self, task: Task) -> None:
         if task.request.unsent or task.request.unsent_prompt_logprobs:

@@ -84,6 +84,10 @@ class Task(Job):
         request = self.request
         deltas, scored = list(request.unsent.values()), request.unsent_prompt_logprobs
         request.unsent.clear()
+        # Only a plugin reads them again, and they take five times what they do in a message.
+        if request.output_options.logprobs is not None and not self.is_custom:
+            for delta in deltas:
+                request.outputs[delta.index].logprobs.clear()
         request.unsent_prompt_logprobs = []
         return Report(self.submission, deltas, scored, summary)
 

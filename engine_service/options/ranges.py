@@ -21,7 +21,7 @@ def check_values(values: dict[str, Any], vocab_size: int, limits: RequestLimits)
             check_ids(field, [value], vocab_size)
         match TYPES[name]:
             case "TokenIds":
-                _check_count(field, len(value), "ids", most)
+                check_count(field, len(value), "ids", most)
                 check_ids(field, value, vocab_size)
             case "TokenSequences":
                 _check_sequences(field, value, vocab_size, most)
@@ -33,10 +33,10 @@ def check_values(values: dict[str, Any], vocab_size: int, limits: RequestLimits)
                 check_range(f"{field}.start_index", value[0], Range(0))
                 check_range(f"{field}.decay_factor", value[1], POSITIVE)
             case "Strings":
-                _check_count(field, len(value), "strings", most)
+                check_count(field, len(value), "strings", most)
                 _check_strings(field, value, limits.max_stop_string_bytes)
             case "repeated Plugin":
-                _check_count(field, len(value), "plugins", most)
+                check_count(field, len(value), "plugins", most)
             case "EarlyStopping" if value is None:
                 raise FieldError(field, "got an unknown value; must be WHEN_FULL, HEURISTIC or NEVER")
             case "Constraint" if value is None:
@@ -54,13 +54,13 @@ def check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
         raise FieldError(field, f"got token id {wrong}; ids must be from 0 to {vocab_size - 1}")
 
 
-def _check_count(field: str, count: int, what: str, most: int) -> None:
+def check_count(field: str, count: int, what: str, most: int) -> None:
     if count > most:
         raise FieldError(field, f"got {count} {what}; the limit is {most}")
 
 
 def _check_sequences(field: str, sequences: Collection[Collection[int]], vocab_size: int, most_ids: int) -> None:
-    _check_count(field, sum(map(len, sequences)), "ids", most_ids)
+    check_count(field, sum(map(len, sequences)), "ids", most_ids)
     for ids in sequences:
         if not ids:
             raise FieldError(field, "got an empty sequence; each must hold at least one id")
@@ -71,4 +71,4 @@ def _check_strings(field: str, strings: Iterable[str], most_bytes: int) -> None:
     for string in strings:
         if not string:
             raise FieldError(field, "got an empty string; each must hold at least one character")
-        _check_count(field, len(string.encode()), "bytes in one string", most_bytes)
+        check_count(field, len(string.encode()), "bytes in one string", most_bytes)

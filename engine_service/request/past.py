@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from engine_service.device.tally import Tally
+from engine_service.request.continuations import Continuations
 from engine_service.request.repeats import Dry, Ngrams
 
 
@@ -18,6 +19,8 @@ class Past:
     tally: Tally | None
     ngrams: list[Ngrams]
     dry: Dry | None
+    # Its state in each automaton of listed sequences.
+    states: dict[Continuations, int]
 
     def add(self, token: int) -> None:
         self.history.append(token)
@@ -28,7 +31,10 @@ class Past:
             ngrams.add(self.history)
         if self.dry is not None:
             self.dry.add(self.history)
+        for sequences, state in self.states.items():
+            self.states[sequences] = sequences.advance(state, token)
 
     def fork(self) -> "Past":
         tally, ngrams = self.tally and self.tally.fork(), [each.fork() for each in self.ngrams]
-        return Past(self.owner, self.history.copy(), self.generated, tally, ngrams, self.dry and self.dry.fork())
+        dry = self.dry and self.dry.fork()
+        return Past(self.owner, self.history.copy(), self.generated, tally, ngrams, dry, self.states.copy())

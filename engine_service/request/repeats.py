@@ -1,19 +1,24 @@
-"""Follows what a sequence repeats, a token at a time: for the bans on n-grams, and for DRY."""
+"""Follows what a sequence repeats, a token at a time: for the bans on n-grams, for DRY and for lookup."""
 
 import bisect
 import copy
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine_service.options.options import Options
 
 # A run of tokens is known by its hash, so that a step's cost does not grow with n.
 _MODULUS = 2**127 - 1
 _BASE = 0x2545F4914F6CDD1D9E3779B97F4A7C15
+_NO_TOKENS = array("q")
 _LOG_FLOAT32_MAX = math.log(np.finfo(np.float32).max)
 
 
@@ -26,8 +31,8 @@ class Ngrams:
         self._run, self._learns = size - 1, learns
         self._oldest_weight = pow(_BASE, self._run, _MODULUS)
         # The tokens that follow each run of size - 1.
-        self._fixed: defaultdict[int, list[int]] = defaultdict(list)
-        self._learned: dict[int, tuple[int, ...]] = {}
+        self._fixed: defaultdict[int, array[int]] = defaultdict(partial(array, "q"))
+        self._learned: dict[int, array[int]] = {}
         followers = zip(self._hashes(text), text, strict=False)
         for run, token in dict.fromkeys(pair for end, pair in enumerate(followers) if end >= self._run):
             self._fixed[run].append(token)
@@ -36,14 +41,14 @@ class Ngrams:
     def add(self, history: list[int]) -> None:
         """`history` has grown by a token."""
         if self._learns and len(history) > self._run:
-            self._learned[self._hash] = (*self._learned.get(self._hash, ()), history[-1])
+            self._learned[self._hash] = self._learned.get(self._hash, _NO_TOKENS) + array("q", history[-1:])
         self._hash = self._rolled(self._hash, history, len(history) - 1)
 
     def banned(self, history: list[int]) -> Sequence[int]:
         if len(history) < self._run:
             return ()
-        learned, fixed = self._learned.get(self._hash, ()), self._fixed.get(self._hash)
-        return (*fixed, *learned) if fixed else learned
+        learned, fixed = self._learned.get(self._hash, _NO_TOKENS), self._fixed.get(self._hash)
+        return fixed + learned if fixed else learned
 
     def fork(self) -> "Ngrams":
         twin = copy.copy(self)
@@ -63,6 +68,23 @@ class Ngrams:
         return (value * _BASE + tokens[index] - leaving * self._oldest_weight) % _MODULUS
 
 
+class Matches:
+    """For each token of a text but the last: how long a run ends both with it and with the last.
+
+    It is never changed, so forks share it.
+    """
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = np.array(tokens, np.int32)
+        self.lengths = np.array(_prefix_matches(tokens[::-1])[:0:-1], np.int32)
+
+    def after(self, token: int) -> "Matches":
+        twin, longer = copy.copy(self), np.append(np.int32(1), self.lengths + 1)
+        twin.lengths = np.where(self.tokens == token, longer[: len(self.tokens)], 0)
+        twin.tokens = np.append(self.tokens, np.int32(token))
+        return twin
+
+
 class Dry:
     """Penalizes each token that would extend a repetition, and the more the longer that is."""
 
@@ -70,46 +92,41 @@ class Dry:
         self._options, self._pieces = options, pieces
         self._breakers = [breaker.encode() for breaker in options.dry_sequence_breakers if breaker]
         self._overlap = max(map(len, self._breakers), default=1) - 1
-        self._holds_breaker: dict[int, bool] = {}
+        # For each token, 1 or 0, and -1 until it is first asked about.
+        self._holds_breaker = np.full(len(pieces), -1, np.int8)
         # The last bytes, in which a breaker may have begun, and how many tokens have come since one ended.
         self._tail, self._unbroken = b"", 0
-        # These arrays are replaced and never changed, so forks share them.
-        self._tokens = np.array(history, np.int32)
-        # For each token but the last: how long a run ends both with it and with the last.
-        self._matches = np.array(_prefix_matches(history[::-1])[:0:-1], np.int32)
+        self._matches = Matches(history)
         self._note_bytes(history)
 
     def add(self, history: list[int]) -> None:
-        token, longer = history[-1], np.append(np.int32(1), self._matches + 1)
-        self._matches = np.where(self._tokens == token, longer[: len(self._tokens)], 0)
-        self._tokens = np.append(self._tokens, np.int32(token))
-        self._note_bytes([token])
+        self._matches = self._matches.after(history[-1])
+        self._note_bytes(history[-1:])
 
     def fork(self) -> "Dry":
         return copy.copy(self)
 
-    def biases(self) -> dict[int, float]:
-        options = self._options
-        window = options.dry_penalty_last_n if options.dry_penalty_last_n >= 0 else len(self._tokens)
-        first = max(len(self._tokens) - window, 0)
-        matches = self._matches[first:]
-        lengths = np.minimum(matches, np.arange(1, len(matches) + 1)).clip(max=self._unbroken)
+    def biases(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Tokens, and what is added to each."""
+        options, text = self._options, self._matches.tokens
+        window = options.dry_penalty_last_n if options.dry_penalty_last_n >= 0 else len(text)
+        first = max(len(text) - window, 0)
+        matches = self._matches.lengths[first:]
+        lengths = np.minimum(matches, np.arange(1, len(matches) + 1, dtype=np.int32)).clip(max=self._unbroken)
         (ends,) = (lengths >= options.dry_allowed_length).nonzero()
-        # Shortest first, so that each token is left with its longest.
-        ends = ends[lengths[ends].argsort()]
-        longest = dict(zip(self._tokens[first + ends + 1].tolist(), lengths[ends].tolist(), strict=True))
-        return {token: -self._penalty(length) for token, length in longest.items() if not self._is_breaker(token)}
-
-    def _penalty(self, length: int) -> float:
-        options = self._options
-        power = math.log(options.dry_multiplier) + (length - options.dry_allowed_length) * math.log(options.dry_base)
+        longest = np.full(len(self._pieces) if len(ends) else 0, -1, np.int32)
+        np.maximum.at(longest, text[first + ends + 1], lengths[ends])
+        tokens = self._without_breakers((longest >= 0).nonzero()[0])
+        excess = longest[tokens] - options.dry_allowed_length
+        powers = math.log(options.dry_multiplier) + excess * math.log(options.dry_base)
         # It stays finite, so that DRY alone never forbids a token.
-        return math.exp(min(power, _LOG_FLOAT32_MAX - 1))
+        return tokens, -np.exp(np.minimum(powers, _LOG_FLOAT32_MAX - 1))
 
-    def _is_breaker(self, token: int) -> bool:
-        if token not in self._holds_breaker:
-            self._holds_breaker[token] = any(breaker in self._pieces[token] for breaker in self._breakers)
-        return self._holds_breaker[token]
+    def _without_breakers(self, tokens: NDArray[Any]) -> NDArray[Any]:
+        for token in tokens[self._holds_breaker[tokens] < 0].tolist():
+            self._holds_breaker[token] = any(map(self._pieces[token].__contains__, self._breakers))
+        kept: NDArray[Any] = tokens[self._holds_breaker[tokens] == 0]
+        return kept
 
     def _note_bytes(self, tokens: list[int]) -> None:
         pieces = [self._pieces[token] for token in tokens]

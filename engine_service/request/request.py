@@ -201,10 +201,11 @@ class Request:
 
     def _completes_stop(self, earlier: list[int], token: int) -> bool:
         pieces, longest = self.host.vocabulary.pieces, max(map(len, self._stops))
-        tail = pieces[token]
-        needed = len(tail) + longest - 1
+        parts, missing = [pieces[token]], longest - 1
         for before in reversed(earlier):
-            if len(tail) >= needed:
+            if missing <= 0:
                 break
-            tail = pieces[before] + tail
+            parts.append(pieces[before])
+            missing -= len(parts[-1])
+        tail = b"".join(reversed(parts))
         return any(stop in tail for stop in self._stops)

@@ -1,34 +1,25 @@
 """Works out, on the host, what a request's processors do to one row. `processing` applies that to the batch."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine_service.cache.prompt import Prompt
 from engine_service.device.tally import Penalties, Tally
-from engine_service.options.options import Ids, Options
+from engine_service.options.long_lists import derive
+from engine_service.options.options import Options
 from engine_service.options.resolve import Lengths
 from engine_service.request.branch import Branch
+from engine_service.request.continuations import Biases, Continuations
 from engine_service.request.past import Past
-from engine_service.request.repeats import Dry, Ngrams
+from engine_service.request.repeats import Dry, Matches, Ngrams
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
-
-class _Continuations:
-    """Finds the last tokens of those sequences whose other tokens end a history."""
-
-    def __init__(self, sequences: Iterable[tuple[Ids, float]]) -> None:
-        self._by_length: defaultdict[int, defaultdict[Ids, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
-        # Single tokens first, which is the order that transformers sums in.
-        for ids, value in sorted(sequences, key=lambda sequence: len(sequence[0]) > 1):
-            self._by_length[len(ids) - 1][ids[:-1]][ids[-1]] = value
-
-    def after(self, history: list[int]) -> Iterator[dict[int, float]]:
-        for length, by_prefix in self._by_length.items():
-            if length <= len(history) and (found := by_prefix.get(tuple(history[len(history) - length :]))):
-                yield found
+# Whatever is long is an array, made once.
+Tokens = Sequence[int] | NDArray[Any]
 
 
 class Rules:
@@ -41,9 +32,25 @@ class Rules:
         # For a model with no encoder, transformers takes the prompt as the encoder's input.
         source = prompt.source or prompt
         self.source_ids = source.tokens if source.has_ids else []
-        self._biases = _Continuations(options.sequence_bias)
-        banned = [each for each in options.bad_words_ids if len(each) > 1 or each[0] not in options.eos_token_id]
-        self._banned = _Continuations((each, 0.0) for each in banned)
+        self._biases = derive(options.sequence_bias, Biases) if options.sequence_bias else None
+        self._bad_words = derive(options.bad_words_ids, Continuations) if options.bad_words_ids else None
+        self._always_banned: Tokens = ()
+        if self._bad_words is not None:
+            singles = self._bad_words.last_tokens[self._bad_words.singles]
+            self._always_banned = singles[~np.isin(singles, options.eos_token_id)]
+        self._suppressed, self._suppressed_first, self._forced_first, self._forced_last = (
+            derive(ids, np.array) if ids else ids
+            for ids in (
+                options.suppress_tokens,
+                options.begin_suppress_tokens,
+                options.forced_bos_token_id,
+                options.forced_eos_token_id,
+            )
+        )
+        # What lookup searches.
+        self.matches = None
+        if options.prompt_lookup_num_tokens:
+            self.matches = Matches((self.source_ids if prompt.source else []) + ids)
         self.forces_first = bool(options.forced_bos_token_id) and self._prompt_length == 1
 
         self.penalties = Penalties(options.repetition_penalty, options.presence_penalty, options.frequency_penalty)
@@ -53,7 +60,7 @@ class Rules:
         # Whether it has rules beside the penalties and the n-grams, which are the commonest.
         self.has_others = bool(
             (lengths.least and options.eos_token_id)
-            or any((options.sequence_bias, banned, self.source_tally, self._start.dry))
+            or any((options.sequence_bias, options.bad_words_ids, self.source_tally, self._start.dry))
             or any((options.suppress_tokens, options.begin_suppress_tokens, options.remove_invalid_values))
             or any((options.forced_bos_token_id, options.forced_eos_token_id, options.exponential_decay_length_penalty))
         )
@@ -67,25 +74,22 @@ class Rules:
             past.add(token)
         return past
 
-    def biases(self, history: list[int]) -> dict[int, float]:
-        totals: dict[int, float] = {}
-        for found in self._biases.after(history):
-            shared = {
-                token: float(np.float32(totals[token]) + np.float32(found[token])) for token in totals.keys() & found
-            }
-            totals |= found | shared
-        return totals
+    def biases(self, past: Past) -> tuple[Tokens, Any]:
+        """Tokens, and what is added to each."""
+        return ((), ()) if self._biases is None else self._biases.at(past.states[self._biases.sequences])
 
-    def banned(self, history: list[int]) -> list[int]:
-        tokens = [token for found in self._banned.after(history) for token in found]
-        if len(history) - self._prompt_length < self._lengths.least:
-            tokens += self._options.eos_token_id
-        return tokens
+    def banned(self, past: Past) -> Iterator[Tokens]:
+        if (bad_words := self._bad_words) is not None:
+            yield self._always_banned
+            if found := list(bad_words.matches(past.states[bad_words])):
+                yield bad_words.last_tokens[np.concatenate(found)]
+        if past.generated < self._lengths.least:
+            yield self._options.eos_token_id
 
-    def forced(self, history: list[int]) -> Ids:
-        if self._options.forced_eos_token_id and len(history) - self._prompt_length == self._lengths.asked - 1:
-            return self._options.forced_eos_token_id
-        return self._options.forced_bos_token_id if len(history) == 1 else ()
+    def forced(self, past: Past) -> Tokens:
+        if self._options.forced_eos_token_id and past.generated == self._lengths.asked - 1:
+            return self._forced_last
+        return self._forced_first if len(past.history) == 1 else ()
 
     def eos_growth(self, generated: int) -> float:
         """How many times its own magnitude to add to the score of each end token."""
@@ -97,12 +101,10 @@ class Rules:
         except OverflowError:
             return _FLOAT32_MAX
 
-    def suppressed(self, generated: int) -> Ids:
-        options = self._options
-        begin = int(bool(options.forced_bos_token_id) and self._prompt_length <= 1)
-        return (
-            options.suppress_tokens + options.begin_suppress_tokens if generated == begin else options.suppress_tokens
-        )
+    def suppressed(self, generated: int) -> Iterator[Tokens]:
+        yield self._suppressed
+        if generated == int(bool(self._options.forced_bos_token_id) and self._prompt_length <= 1):
+            yield self._suppressed_first
 
     def _first_past(self, ids: list[int], pieces: Sequence[bytes]) -> Past:
         options, tally, ngrams = self._options, None, []
@@ -113,4 +115,5 @@ class Rules:
         if size := options.encoder_no_repeat_ngram_size:
             ngrams.append(Ngrams(size, self.source_ids, ids, learns=False))
         dry = Dry(options, pieces, ids) if options.dry_multiplier and options.dry_penalty_last_n else None
-        return Past(object(), ids, 0, tally, ngrams, dry)
+        listed = filter(None, (self._bad_words, self._biases and self._biases.sequences))
+        return Past(object(), ids, 0, tally, ngrams, dry, {each: each.state_of(ids) for each in listed})

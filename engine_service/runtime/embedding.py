@@ -1,7 +1,11 @@
 """Makes the rows that enter a stack: from tokens, given embeddings and media, with their positions and types."""
 
+import math
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import cachetools
 import torch
@@ -12,16 +16,24 @@ from engine_service.cache.prompt import Prompt, Span
 from engine_service.cache.sequence import Sequence
 from engine_service.device.transfer import upload
 from engine_service.models.base import Stack
+from engine_service.runtime.slices import SLICE_SECONDS, Sliced
 from engine_service.scheduling.plan import Chunk
 
 _MEDIA_CACHE_BYTES = 128 * 2**20
 
 
 class MediaError(Exception):
-    """The model could not embed this sequence's media. Nothing of the step has run."""
+    """The model could not embed this sequence's media, or not yet. Nothing of the step has run."""
 
     def __init__(self, sequence: Sequence, error: Exception) -> None:
         self.sequence, self.error = sequence, error
+
+
+class MediaPending(Exception):
+    """The `error` of a picture that takes more than a step's share of time. Once `work` has ended, a step can run."""
+
+    def __init__(self, work: Sliced) -> None:
+        self.work = work
 
 
 class Embedder:
@@ -29,10 +41,14 @@ class Embedder:
         self._stack, self._lane = stack, lane
         # Embedded media, by scope and content.
         self._media = cachetools.LRUCache[Any, Tensor](_MEDIA_CACHE_BYTES, getsizeof=lambda rows: rows.nbytes)
+        self._begun = WeakValueDictionary[Any, Sliced]()
+        # When this step's time for pictures ends. None on a GPU, where the host only launches the work.
+        self._deadline: float | None = None
 
     def embed(self, chunks: list[Chunk], tokens: Tensor, positions: Tensor, before_wait: Callable[[], None]) -> Tensor:
         hidden = self._stack.embed(tokens)
         typed, row = [], 0
+        self._deadline = None if hidden.is_cuda else time.monotonic() + SLICE_SECONDS
         for chunk in chunks:
             prompt = chunk.sequence.prompt
             if prompt.spans and chunk.start < len(prompt.tokens):
@@ -72,13 +88,26 @@ class Embedder:
         key = prompt.scope, span.media_digest
         rows: Tensor | None = span.embedded.get(self._lane, self._media.get(key))
         if rows is None:
-            rows = self._stack.embed_media(span.data)
+            rows = self._run_tower(span, key)
             if prompt.is_shared and rows.nbytes <= _MEDIA_CACHE_BYTES:
                 self._media[key] = rows
         if len(rows) < span.length:
             rows = self._with_line_breaks(rows, prompt.tokens[span.offset : span.end], row)
         span.embedded[self._lane] = rows
+        span.embedded.pop((self._lane, Sliced), None)
         return rows
+
+    def _run_tower(self, span: Span, key: Any) -> Tensor:
+        if self._deadline is None:
+            return self._stack.embed_media(span.data)
+        work = self._begun.get(key)
+        if work is None or work.result.cancelled():
+            work = self._begun[key] = Sliced(partial(self._stack.embed_media, span.data))
+        if not work.advance(self._deadline):
+            # It lasts until each span that waits for it has its rows.
+            span.embedded[self._lane, Sliced] = work
+            raise MediaPending(work)
+        return work.result.result()
 
     def _with_line_breaks(self, rows: Tensor, tokens: list[int], row: int) -> Tensor:
         """Tokens that stand among a picture's placeholders keep their own embeddings."""
@@ -88,6 +117,17 @@ class Embedder:
             whole[ids == token] = self._stack.embed(ids.new_full((row + 1,), token))[row].to(whole)
         whole[ids == tokens[0]] = rows.to(whole)
         return whole
+
+
+def launch_when_embedded(launch: Callable[[list[Chunk]], Tensor | None], chunks: list[Chunk]) -> Tensor | None:
+    """For a caller with nothing else to do meanwhile."""
+    while True:
+        try:
+            return launch(chunks)
+        except MediaError as failure:
+            if not isinstance(failure.error, MediaPending):
+                raise
+            failure.error.work.advance(math.inf)
 
 
 def _token_types(given: list[int], chunk: Chunk) -> list[int]:

@@ -19,6 +19,7 @@ from engine_service.models.base import Model, Stack
 from engine_service.models.stacks import Decoder
 from engine_service.runtime.adapting import EitherRunner
 from engine_service.runtime.capacity import kv_layout, make_storage
+from engine_service.runtime.embedding import launch_when_embedded
 from engine_service.runtime.parallel import Followers
 from engine_service.runtime.runner import Runner
 from engine_service.runtime.step_size import step_size
@@ -122,7 +123,7 @@ class ModelRuntime:
             if end > sequence.writable_until:
                 raise MemoryError(f"the cache, or a step, cannot hold {end} tokens")
             chunk = Chunk(sequence, sequence.cached, end, 0 if lane.indivisible else end - sequence.cached)
-            if (logits := self.runners[lane].launch([chunk])) is not None:
+            if (logits := launch_when_embedded(self.runners[lane].launch, [chunk])) is not None:
                 parts.append(logits)
             sequence.advance(end)
         job.sequences.release()

@@ -1,6 +1,7 @@
 """Applies the logits processors that come before sampling, in transformers' order, to all requests at once."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +12,12 @@ from engine_service.device.tally import Penalized
 from engine_service.device.transfer import column_of, rows_at, upload
 from engine_service.request.past import Past
 from engine_service.request.request import LogitsProcessor, Request
+from engine_service.request.rules import Tokens
 from engine_service.request.work import Rank
 from engine_service.sampling.item import Item
+
+# A longer list is applied to its row by itself, since gathering would copy it for each row.
+_MOST_GATHERED = 512
 
 
 class _Edits:
@@ -22,24 +27,28 @@ class _Edits:
         self._scores, self._width = scores, scores.shape[1]
         self._places: list[int] = []
         self._values: list[float] = []
+        self._long: list[tuple[int, Tokens, Any]] = []
 
-    def note(self, row: int, tokens: Collection[int], value: float = 0.0) -> None:
-        if tokens:
+    def note(self, row: int, tokens: Tokens, values: Any = 0.0) -> None:
+        """`values` is one for all the tokens, or an array with one for each."""
+        if len(tokens) > _MOST_GATHERED:
+            self._long.append((row, tokens, values))
+        elif len(tokens):
             first = row * self._width
-            self._places += [first + token for token in tokens]
-            self._values += [value] * len(tokens)
-
-    def note_each(self, row: int, values: Mapping[int, float]) -> None:
-        first = row * self._width
-        self._places += [first + token for token in values]
-        self._values += values.values()
+            self._places += [first + token for token in (tokens.tolist() if isinstance(tokens, np.ndarray) else tokens)]
+            self._values += values.tolist() if isinstance(values, np.ndarray) else [values] * len(tokens)
 
     def apply(self, change: Callable[[Tensor, Tensor], Tensor]) -> None:
-        """`change` gets the entries and their values. An entry noted twice changes once."""
+        """`change` gets the entries and their values. A token that one note has twice changes once."""
         if self._places:
-            flat = self._scores.view(-1)
-            places = upload(np.array(self._places), flat)
-            flat[places] = change(flat[places], upload(np.array(self._values), flat, torch.float32))
+            self._change(self._scores.view(-1), self._places, self._values, change)
+        for row, tokens, values in self._long:
+            self._change(self._scores[row], tokens, values, change)
+
+    @staticmethod
+    def _change(scores: Tensor, places: Tokens, values: Any, change: Callable[[Tensor, Tensor], Tensor]) -> None:
+        index = upload(np.asarray(places), scores)
+        scores[index] = change(scores.index_select(0, index), upload(np.asarray(values), scores, torch.float32))
 
 
 def _forbid(scores: Tensor, _: Tensor) -> Tensor:
@@ -75,8 +84,9 @@ class _Changes:
     def note(self, item: Item) -> None:
         work, rules = item.work, item.work.request.rules
         if isinstance(work, Rank) and work.bias:
+            tokens, values = np.array(list(work.bias)), np.array(list(work.bias.values()))
             for row in range(item.start, item.end):
-                self._extra.note_each(row, work.bias)
+                self._extra.note(row, tokens, values)
         if not rules.are_active:
             return
         for row, branch in enumerate(work.branches, item.start):
@@ -110,20 +120,22 @@ class _Changes:
 
     def _note_others(self, row: int, request: Request, past: Past) -> None:
         rules, options = request.rules, request.options
-        self._biases.note_each(row, rules.biases(past.history))
+        self._biases.note(row, *rules.biases(past))
         if rules.source_tally is not None:
             self._source.append((row, rules.source_tally, rules.source_penalties))
         if past.dry is not None:
-            self._dry.note_each(row, past.dry.biases())
-        self._banned.note(row, rules.banned(past.history))
-        if tokens := rules.forced(past.history):
+            self._dry.note(row, *past.dry.biases())
+        for tokens in rules.banned(past):
+            self._banned.note(row, tokens)
+        if len(tokens := rules.forced(past)):
             self._forced_rows.append(row)
             self._forced.note(row, tokens)
         if options.remove_invalid_values:
             self._repaired_rows.append(row)
         if factor := rules.eos_growth(past.generated):
             self._growth.note(row, options.eos_token_id, factor)
-        self._suppressed.note(row, rules.suppressed(past.generated))
+        for tokens in rules.suppressed(past.generated):
+            self._suppressed.note(row, tokens)
 
 
 def apply_processors(scores: Tensor, items: list[Item], selector: Selector) -> None:

@@ -69,9 +69,13 @@ def _rank(group: Group, logits: Tensor) -> list[Reader]:
 
 def _best_places(keys: NDArray[Any], tokens: NDArray[Any], count: int) -> list[tuple[int, int]]:
     """The row and the column of each of the highest keys."""
-    rows = np.arange(len(keys)).repeat(keys.shape[1])
-    order = np.lexsort((tokens.ravel(), rows, -keys.ravel()))
-    return [divmod(place, keys.shape[1]) for place in order[:count].tolist()]
+    width, costs = keys.shape[1], -keys.ravel()
+    places = np.arange(len(costs))
+    if len(costs) > 16 * count:
+        # Only what can be among them is sorted.
+        places = places[~(costs > np.partition(costs, count - 1)[count - 1])]
+    order = np.lexsort((tokens.ravel()[places], places // width, costs[places]))
+    return [divmod(place, width) for place in places[order[:count]].tolist()]
 
 
 def _race(work: Rank, scores: Tensor, width: int) -> tuple[Tensor, Tensor]:

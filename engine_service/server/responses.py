@@ -8,6 +8,7 @@ from engine_service.cache.pool import BLOCK_TOKENS
 from engine_service.intake.media import picture_modalities
 from engine_service.loop.engine import Engine
 from engine_service.loop.task import Report, Summary
+from engine_service.options.long_lists import write_options
 from engine_service.output.stream import Delta, Logprobs
 from tandem.chunks import ChunkMerger
 from tandem.options.codec import write_config
@@ -102,7 +103,7 @@ def _add_summary(response: pb.GenerateResponse, summary: Summary) -> None:
     if summary.pooled is not None:
         return response.pooled.CopyFrom(encode_tensor(summary.pooled))
     response.mode = getattr(pb, f"DECODING_MODE_{summary.options.mode.name}")
-    response.config.CopyFrom(write_config(vars(summary.options)))
+    write_options(vars(summary.options), response.config)
 
 
 def _output_at(response: pb.GenerateResponse, index: int) -> pb.Output:

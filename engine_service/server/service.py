@@ -70,7 +70,7 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
                 while not (reader.done() and (reader.exception() or session.is_drained)):
                     message = await session.take()
                     # Read before the write, during which more may come that must still be sent.
-                    is_final = self._is_closing
+                    is_final = self._is_closing and not session.changed.is_set()
                     if message.updates:
                         await context.write(message)
                     if is_final and session.is_drained:

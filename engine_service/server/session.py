@@ -14,6 +14,7 @@ from engine_service.loop.engine import Engine
 from engine_service.loop.task import Report, Summary, Task
 from engine_service.scheduling.job import Claim
 from engine_service.server.metrics import EngineMetrics
+from engine_service.server.portions import PORTION_BYTES, first_portion
 from engine_service.server.responses import add_reports, estimate_bytes
 from tandem.errors import RequestError, overloaded
 from tandem.security.keys import Caller, scope_inputs
@@ -139,7 +140,7 @@ class Session:
         size = 0
         for at, submission in enumerate(submissions):
             if size > _MESSAGE_BYTES:
-                self._unsent = submissions[at:]
+                self._unsent[:0] = submissions[at:]
                 self.changed.set()
                 break
             size += submission.unsent_bytes
@@ -147,7 +148,11 @@ class Session:
                 self._write_unsent(message, submission)
             except Exception as error:
                 # A plugin has put something in its output that the schema cannot carry.
-                del message.updates[-1]
+                if message.updates and message.updates[-1].handle == submission.handle:
+                    del message.updates[-1]
+                if submission.unsent:
+                    submission.unsent = []
+                    self._unsent.remove(submission)
                 failure = RequestError.from_exception(error)
                 message.updates.add(handle=submission.handle, last=True, failure=failure.to_failure())
                 if self.running.get(submission.handle) is submission:
@@ -161,8 +166,14 @@ class Session:
             await self._taken.wait()
 
     def _write_unsent(self, message: pb.ConnectResponse, submission: Submission) -> None:
-        reports = submission.unsent
+        reports, size = submission.unsent, submission.unsent_bytes
         submission.unsent, submission.unsent_bytes = [], 0
+        if size > PORTION_BYTES:
+            reports, submission.unsent = first_portion(reports)
+        if submission.unsent:
+            submission.unsent_bytes = size - sum(map(estimate_bytes, reports))
+            self._unsent.append(submission)
+            self.changed.set()
         final = reports[-1]
         if final.error is not None:
             reports.pop()

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from engine_service.runtime.slices import Sliced
 from engine_service.server.service import EngineService
 from tandem.settings.limits import RequestLimits
 
@@ -22,7 +23,7 @@ async def wait_for_hang(service: EngineService, thread: threading.Thread, limits
         await asyncio.sleep(_TICK_SECONDS)
         embedded = sum(each.model.progress() for each in engine.resources.models)
         before, progress = progress, (engine.steps, service.deliveries, embedded)
-        used_before, used = used, cpu_seconds()
+        used_before, used = used, cpu_seconds() + Sliced.cpu_seconds
         if progress != before or not (service.shared.open_tasks or engine.scheduler.running):
             stalled = blocked = 0.0
             continue

@@ -11,6 +11,9 @@ from engine_service.request.work import Choice, Choose
 from engine_service.strategies.drafting import Drafter, LookupDrafter, ModelDrafter
 from engine_service.strategies.sample import advance, prefill
 
+# Each drafted token takes a row of logits, so this bounds the drafts of all of a request's branches together.
+_MOST_DRAFTED = 128
+
 
 def assisted(request: Request) -> Steps[None]:
     branches, logits = yield from prefill(request)
@@ -19,6 +22,7 @@ def assisted(request: Request) -> Steps[None]:
     may_draft = True
     while branches:
         room = request.lengths.most - len(branches[0].tokens) - 1 if may_draft else 0
+        room = min(room, _MOST_DRAFTED // len(branches))
         try:
             drafts = yield from drafter.propose(branches, room)
             for branch, draft in zip(branches, drafts, strict=True):

@@ -42,13 +42,12 @@ class Beams:
         count = max(2, 1 + len(request.options.eos_token_id)) * self.width
         scores = [hypothesis.score for hypothesis in self.running]
         candidates: list[Candidate] = yield Rank(request, self.branches, logits, scores, count, bias)
-        parents = [self.branches[candidate.parent] for candidate in candidates]
-        reasons = request.finish_reasons(parents, [candidate.token for candidate in candidates]) if candidates else []
+        reasons = self._reasons(candidates)
         for candidate, reason in zip(candidates[: self.width], reasons, strict=False):
             if reason is not None:
                 tokens = [*self.branches[candidate.parent].tokens, candidate.token]
                 self._finish(Hypothesis(tokens, self._logprobs(candidate), candidate.score), reason)
-        survivors = [candidate for candidate, reason in zip(candidates, reasons, strict=True) if reason is None]
+        survivors = [candidate for candidate, reason in zip(candidates, reasons, strict=False) if reason is None]
         self.last_tokens = [candidate.token for candidate in (survivors or candidates)[: self.width]]
         self._extend(survivors[: self.width] if survivors and self._can_improve(survivors[0]) else [])
 
@@ -56,6 +55,15 @@ class Beams:
         for hypothesis in self.running:
             self._finish(hypothesis, reason)
         self._extend([])
+
+    def _reasons(self, candidates: list[Candidate]) -> list[FinishReason | None]:
+        """Why each would end, as far as a full set that goes on. Plugins see all of them at once, as in generate()."""
+        reasons: list[FinishReason | None] = []
+        size = len(candidates) if self.request.criteria else self.width
+        while reasons.count(None) < self.width and (some := candidates[len(reasons) : len(reasons) + size]):
+            parents = [self.branches[candidate.parent] for candidate in some]
+            reasons += self.request.finish_reasons(parents, [candidate.token for candidate in some])
+        return reasons
 
     def _logprobs(self, candidate: Candidate) -> list[Logprobs]:
         return [] if candidate.logprobs is None else [*self.running[candidate.parent].logprobs, candidate.logprobs]

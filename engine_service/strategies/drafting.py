@@ -2,12 +2,15 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from itertools import cycle, islice
+
+import numpy as np
 
 from engine_service.cache.prompt import Prompt
 from engine_service.cache.sequence import Sequence
 from engine_service.request.branch import Branch
 from engine_service.request.forward import Forward, Steps
+from engine_service.request.repeats import Matches
 from engine_service.request.request import Host, Request
 from engine_service.request.work import Likeliest
 
@@ -55,49 +58,29 @@ class Drafter(ABC):
         """These branches have taken their tokens, and the others have ended."""
 
 
-class _Ngrams:
-    """Where each short run of tokens last occurred in a growing text."""
-
-    # Counting a match further back than this says no more about its chance.
-    _LONGEST_COUNTED = 4
-
-    def __init__(self, tokens: list[int], longest: int) -> None:
-        self.tokens: list[int] = []
-        self._longest = longest
-        self._after: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        self.extend(tokens)
-
-    def extend(self, tokens: list[int]) -> None:
-        for token in tokens:
-            end = len(self.tokens)
-            for size in range(1, min(self._longest, end) + 1):
-                self._after[tuple(self.tokens[end - size :])].append(end)
-            self.tokens.append(token)
-
-    def continuation(self, count: int) -> tuple[list[int], int]:
-        """What followed the best earlier match of the text's end, and how long that match is."""
-        for size in range(min(self._longest, len(self.tokens)), 0, -1):
-            if starts := self._after.get(tuple(self.tokens[-size:])):
-                matched, start = max((self._match_length(start), start) for start in starts[-8:])
-                found = self.tokens[start : start + count]
-                # A match close to the end is a loop, which goes on repeating.
-                return (found * count)[:count], min(matched, self._LONGEST_COUNTED)
+def continuation(text: Matches, longest: int, count: int) -> tuple[list[int], int]:
+    """What followed the best earlier match of the text's end, and how long that match is."""
+    size = min(int(text.lengths.max(initial=0)), longest)
+    if not size:
         return [], 0
-
-    def _match_length(self, start: int) -> int:
-        limit = min(start, 8 * self._LONGEST_COUNTED)
-        return next((back for back in range(limit) if self.tokens[start - 1 - back] != self.tokens[-1 - back]), limit)
+    # Of the latest few, the one that goes back furthest, within reason.
+    ends = (text.lengths >= size).nonzero()[0][-8:]
+    matched, end = max(zip(np.minimum(text.lengths[ends], 32).tolist(), ends.tolist(), strict=True))
+    # A match close to the end is a loop, which goes on repeating.
+    return list(islice(cycle(text.tokens[end + 1 : end + 1 + count].tolist()), count)), matched
 
 
 class LookupDrafter(Drafter):
     """Guesses that the text goes on as it did when its last tokens occurred before."""
 
+    # Counting a match further back than this says no more about its chance.
     _PRIOR_BY_MATCH = (0.0, 0.1, 0.25, 0.4, 0.7)
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._known = (request.rules.source_ids if request.prompt.source else []) + request.prompt_ids
-        self._ngrams: dict[Branch, _Ngrams] = {}
+        assert request.rules.matches is not None
+        self._prompt = request.rules.matches
+        self._texts: dict[Branch, Matches] = {}
         self._acceptance = [Acceptance(prior) for prior in self._PRIOR_BY_MATCH]
         # For each branch: its length then, the whole guess (drafted or not, it can be checked) and its match.
         self._guesses: dict[Branch, tuple[int, list[int], int]] = {}
@@ -107,11 +90,12 @@ class LookupDrafter(Drafter):
         options, chance = self._request.options, 1.0
         most = min(room, options.prompt_lookup_num_tokens)
         for branch in branches:
-            if branch not in self._ngrams:
-                self._ngrams[branch] = _Ngrams(self._known, options.max_matching_ngram_size)
-            ngrams = self._ngrams[branch]
-            ngrams.extend(branch.tokens[len(ngrams.tokens) - len(self._known) :])
-            guess, matched = ngrams.continuation(most)
+            text = self._texts.get(branch, self._prompt)
+            for token in branch.tokens[len(text.tokens) - len(self._prompt.tokens) :]:
+                text = text.after(token)
+            self._texts[branch] = text
+            guess, matched = continuation(text, options.max_matching_ngram_size, most)
+            matched = min(matched, len(self._acceptance) - 1)
             self._guesses[branch] = len(branch.tokens), guess, matched
             chance *= self._acceptance[matched].chance if guess else 0
         length = worthwhile_length(chance, self._request.host, most)

@@ -22,7 +22,10 @@ def open_files(checkpoint: Checkpoint) -> WeightSource:
     for kind in _FORMATS:
         if (checkpoint.folder / kind.filename).is_file():
             return kind([checkpoint.folder / kind.filename])
-        shards = sorted(set(checkpoint.read_json(f"{kind.filename}.index.json").get("weight_map", {}).values()))
+        files = checkpoint.read_json(index := f"{kind.filename}.index.json").get("weight_map", {})
+        if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+            raise StartupError(f"The weight_map in {index} of {checkpoint.name} must give each tensor's file by name")
+        shards = sorted(set(files.values()))
         for shard in shards:
             if not (checkpoint.folder / shard).is_file():
                 raise StartupError(f"{checkpoint.name} has no {shard}, which its index of weights lists")

@@ -20,9 +20,15 @@ class _Codec(NamedTuple):
     write: Callable[[Any], Any]
 
 
-def read_config(message: pb.GenerationConfig) -> dict[str, Any]:
-    """The options that the message sets. An enum or a oneof that holds none of its choices reads as None."""
-    return {field.name: _BY_OPTION[field.name].read(value) for field, value in message.ListFields()}
+def read_config(message: pb.GenerationConfig, known: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The options that the message sets. An enum or a oneof that holds none of its choices reads as None.
+
+    Those that are `known` are not read again.
+    """
+    return {
+        field.name: known[field.name] if known and field.name in known else _BY_OPTION[field.name].read(value)
+        for field, value in message.ListFields()
+    }
 
 
 def write_config(values: Mapping[str, Any]) -> pb.GenerationConfig:

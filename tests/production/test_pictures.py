@@ -96,3 +96,16 @@ def test_a_move_to_another_engine_changes_no_bit(start, tiny, trap, name):
     trap.release()
     assert cluster.moved_ids(front) == [name]
     assert joined(chunks) == joined(calm)
+
+
+def test_others_go_on_while_a_picture_is_embedded_and_its_tokens_are_the_same(tiny):
+    folder, plugins = tiny("qwen3-vl"), [str(Path(__file__).with_name("paced_tower.py"))]
+    chat = {"chat": {"messages": [{"role": "user", "parts": [{"media": {"data": image_file(picture(40, 40))}}]}]}}
+    with cluster.engine(folder, plugin=plugins) as engine, cluster.front(folder, engine) as front:
+        held = stub(front).GenerateStream(GenerateRequest(prompt=chat, config={"max_new_tokens": 2}), timeout=120)
+        services.wait_until(lambda: "The tower is held" in engine.log())
+        plain = GenerateRequest(prompt={"text": "the fox"}, config={"max_new_tokens": 2, "min_new_tokens": 2})
+        assert len(stub(front).Generate(plain, timeout=60).outputs[0].token_ids) == 2
+        held.cancel()
+        services.wait_until(lambda: "The tower has stopped" in engine.log())
+        check_chat(front, folder, "qwen3-vl")

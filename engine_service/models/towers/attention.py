@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _NAME = "tandem_tower"
-# Attention over a large picture takes long, and the watchdog must see it advance.
-_QUERIES_AT_ONCE = 4096
+# Attention over a large picture takes long, so it runs in parts of about this many scores a head.
+_SCORES_AT_ONCE, _LEAST_QUERIES = 2**22, 192
 # With fewer patches, changing the count of threads costs more than it saves.
 _PATCHES_WORTH_THREADS = 256
 
@@ -39,14 +39,15 @@ def _attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     parts, patches, shares_keys = [], query.shape[2], key.shape[1] != query.shape[1]
-    with _threads(module.tandem_threads if patches >= _PATCHES_WORTH_THREADS else 1):
-        for start in range(0, patches, _QUERIES_AT_ONCE):
-            own = slice(start, start + _QUERIES_AT_ONCE)
-            queries, mask = query[:, :, own], None if attention_mask is None else attention_mask[:, :, own]
+    at_once = max(_SCORES_AT_ONCE // patches, _LEAST_QUERIES)
+    for start in range(0, patches, at_once):
+        own = slice(start, start + at_once)
+        queries, mask = query[:, :, own], None if attention_mask is None else attention_mask[:, :, own]
+        with _threads(module.tandem_threads if patches >= _PATCHES_WORTH_THREADS else 1):
             parts.append(
                 F.scaled_dot_product_attention(queries, key, value, mask, scale=scaling, enable_gqa=shares_keys)
             )
-            module.note_progress()
+        module.note_progress()
     return torch.cat(parts, dim=2).transpose(1, 2).contiguous(), None
 
 

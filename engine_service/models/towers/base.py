@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from engine_service.kernels.interface import Kernels
 from engine_service.models.base import ImageInput, Stack, Tiles
 from engine_service.models.kernel_modules import KernelLinear, use_kernels
+from engine_service.models.pausing import may_pause
 from engine_service.models.stacks import Decoder
 from engine_service.models.towers import attention
 from engine_service.models.towers.activations import fuse_activations
@@ -127,6 +128,7 @@ class Tower(ABC):
 
     def _note_progress(self, *_: Any) -> None:
         self.progress += 1
+        may_pause()
 
 
 class _PatchProjection(nn.Module):

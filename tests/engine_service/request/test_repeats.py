@@ -42,7 +42,7 @@ def test_dry_penalizes_what_a_search_finds(seed):
     history = tokens[: rng.choice([0, 1, 40])]
     dry = Dry(options, PIECES, history)
     for token in tokens[len(history) :]:
-        assert dry.biases() == pytest.approx(dry_biases(history, PIECES, options))
+        assert dict(zip(*dry.biases(), strict=True)) == pytest.approx(dry_biases(history, PIECES, options))
         dry.fork().add([*history, 2])
         history.append(token)
         dry.add(history)
@@ -52,9 +52,10 @@ def test_dry_finds_the_last_breaker_of_any_prompt():
     options = Options(dry_multiplier=0.8, dry_allowed_length=1, dry_sequence_breakers=(":", "<>"))
     tokens = [0, 1, 3, 0, 1, 4, 5, 0, 1, 0] * 2
     for end in range(len(tokens)):
-        assert Dry(options, PIECES, tokens[:end]).biases() == pytest.approx(dry_biases(tokens[:end], PIECES, options))
+        found = dict(zip(*Dry(options, PIECES, tokens[:end]).biases(), strict=True))
+        assert found == pytest.approx(dry_biases(tokens[:end], PIECES, options))
 
 
 def test_the_penalty_of_an_endless_loop_stays_finite():
-    (penalty,) = Dry(Options(dry_multiplier=1e30, dry_base=50.0), PIECES, [0] * 5000).biases().values()
-    assert torch.tensor(penalty).isfinite()
+    _, (penalty,) = Dry(Options(dry_multiplier=1e30, dry_base=50.0), PIECES, [0] * 5000).biases()
+    assert torch.tensor(penalty).float().isfinite()
