@@ -59,9 +59,9 @@ class Catalog:
         """Keys belong to the server, so they are checked before a model is chosen."""
         return self._first.identify(authorization, traceparent)
 
-    def places_for_batch(self, size: int) -> int:
+    def places_for_batch(self, size: int, shared_bytes: int = 0) -> int:
         """So do the limits on load: a batch may name several models."""
-        return self._first.places_for_batch(size)
+        return self._first.places_for_batch(size, shared_bytes)
 
     def find(self, name: str) -> Pipeline:
         """Raises NOT_FOUND, and counts that as a request's result."""

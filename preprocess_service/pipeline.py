@@ -38,6 +38,8 @@ T = TypeVar("T")
 
 _MAX_REQUEST_ID_LENGTH = 256
 _LIGHT_PROMPT_BYTES = 64 * 1024
+# As sent. A list of short sequences takes some thirty times as much on its way to the engine.
+_SHARED_COPIES_BYTES = 4 * 2**20
 
 
 class Pipeline:
@@ -58,7 +60,7 @@ class Pipeline:
         self.own_names = {checkpoint.name}
         self._settings, self._engines, self._metrics = settings, engines, metrics
         self._relay_limits = RelayLimits(settings.max_moves, server.listen.max_unread_megabytes * 2**20)
-        self._preprocessor = Preprocessor(checkpoint, tokenizer, self.vocabulary, settings)
+        self._preprocessor = Preprocessor(checkpoint, tokenizer, self.vocabulary, settings, server.listen)
         self.pooling = Pooling(checkpoint, tokenizer, settings, engines, self)
         self._planner = AnswerPlanner(self._preprocessor.conventions, self.vocabulary)
         # Two pools, so that an ordinary prompt never queues behind a video or a book.
@@ -88,9 +90,13 @@ class Pipeline:
         """Any name but the model's own is sent as an adapter's, so one that has just gone never gets the bare model."""
         return "" if name in self.own_names or self._engines.calls_its_model(name) else name
 
-    def places_for_batch(self, size: int) -> int:
-        """How many requests of a batch run at once. Half of the free places are left to other callers."""
-        return max(1, min(size, self._settings.batch_concurrency, self.server.admission.room // 2))
+    def places_for_batch(self, size: int, shared_bytes: int = 0) -> int:
+        """How many requests of a batch run at once. Half of the free places are left to other callers.
+
+        Each has its own copy of the `shared_bytes` while it runs.
+        """
+        copies = _SHARED_COPIES_BYTES // max(shared_bytes, 1)
+        return max(1, min(size, copies, self._settings.batch_concurrency, self.server.admission.room // 2))
 
     async def preprocess(self, prompt: Prompt, caller: Caller) -> ProcessorInputs:
         with self.server.admission.place(prompt.ByteSize()):

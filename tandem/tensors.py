@@ -26,7 +26,9 @@ def encode_tensor(array: NDArray[Any]) -> pb.Tensor:
     dtype = np.dtype("<f4") if array.dtype == np.float64 else array.dtype.newbyteorder("<")
     for code, known in _DTYPES.items():
         if dtype == known:
-            return pb.Tensor(dtype=pb.DataType.Name(code), shape=array.shape, data=array.astype(dtype).tobytes())
+            return pb.Tensor(
+                dtype=pb.DataType.Name(code), shape=array.shape, data=array.astype(dtype, copy=False).tobytes()
+            )
     raise TypeError(f"an array of {array.dtype} cannot be sent; use one of {', '.join(map(str, _DTYPES.values()))}")
 
 

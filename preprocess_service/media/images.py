@@ -3,7 +3,9 @@
 import io
 import logging
 import warnings
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from tandem.v1 import inputs_pb2 as pb
 
 # Not all that Pillow reads: EPS, for one, is a program that it would hand to Ghostscript.
 _FORMATS = ["JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP", "AVIF", "HEIF", "PPM"]
+_STRIP_PIXELS = 2**20
 
 
 class ImageReader:
@@ -93,25 +96,44 @@ def _as_shown(image: Image.Image) -> Image.Image:
     # Viewers show a picture whose metadata is damaged.
     with suppress(Exception):
         ImageOps.exif_transpose(image, in_place=True)
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return image
+    convert = _conversion(image)
+    shown = Image.new("RGB", image.size)
+    for top, strip in _strips(image):
+        strip = convert(strip)
+        if strip.has_transparency_data:
+            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
+        shown.paste(strip.convert("RGB"), (0, top))
+    return shown
+
+
+def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Each step of a conversion makes a copy, so a large picture goes through them in parts."""
+    lines = max(_STRIP_PIXELS // image.width, 1)
+    for top in range(0, image.height, lines):
+        yield top, image.crop((0, top, image.width, min(top + lines, image.height)))
+
+
+def _conversion(image: Image.Image) -> Callable[[Image.Image], Image.Image]:
+    """What must be done to its strips, before Pillow's own conversion is right."""
     if image.mode.startswith(("I", "F")):
-        image = _deep_grey(image)
-    elif image.mode == "CMYK" and image.info.get("icc_profile"):
+        # 32-bit and float files do not say what white is: take the narrowest usual scale that holds them.
+        scales = (65535,) if image.mode.startswith("I;16") or image.format == "PPM" else (1, 255, 65535)
+        peak = max(float(np.nan_to_num(np.asarray(strip)).max()) for _, strip in _strips(image))
+        return partial(_deep_grey, white=next((scale for scale in scales if peak <= scale), peak))
+    if image.mode == "CMYK" and image.info.get("icc_profile"):
         # Without its profile, print ink converts to far brighter colours.
         with suppress(ImageCms.PyCMSError, OSError):
             profile = ImageCms.ImageCmsProfile(io.BytesIO(image.info["icc_profile"]))
-            image = ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+            return ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), "CMYK", "RGB").apply
+    return lambda strip: strip
 
 
-def _deep_grey(image: Image.Image) -> Image.Image:
+def _deep_grey(image: Image.Image, white: float) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns nearly all of a 16-bit picture white."""
     values = np.nan_to_num(np.asarray(image))
-    # 32-bit and float files do not say what white is: take the narrowest usual scale that holds them.
-    scales = (65535,) if image.mode.startswith("I;16") or image.format == "PPM" else (1, 255, 65535)
-    peak = float(values.max())
-    grey = _to_bytes(values, next((scale for scale in scales if peak <= scale), peak))
+    grey = _to_bytes(values, white)
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
     return Image.fromarray(grey)

@@ -14,8 +14,9 @@ from preprocess_service.prompts.placeholders import Placeholders
 from preprocess_service.prompts.tokenize import TextTokenizer
 from preprocess_service.prompts.tokens import Cut, TokenReader, Tokens, read_cut
 from tandem.checkpoint import Checkpoint
-from tandem.errors import FieldError
+from tandem.errors import ContextOverflow, FieldError
 from tandem.security.keys import Caller
+from tandem.settings.listen import ListenSettings
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.v1 import inputs_pb2 as pb
 from tandem.vocabulary import Vocabulary
@@ -48,7 +49,12 @@ class Preprocessor:
     """Safe to call from many threads."""
 
     def __init__(
-        self, checkpoint: Checkpoint, tokenizer: Any, vocabulary: Vocabulary, settings: PreprocessSettings
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: Any,
+        vocabulary: Vocabulary,
+        settings: PreprocessSettings,
+        listen: ListenSettings | None = None,
     ) -> None:
         config, context = checkpoint.text_config, checkpoint.context_length
         self._model = checkpoint.name
@@ -70,6 +76,8 @@ class Preprocessor:
         self._tokenizer = TextTokenizer(tokenizer, longest)
         self._media = MediaLoader(checkpoint, tokenizer, settings)
         vision = self._media.vision
+        if vision and listen:
+            vision.max_bytes = listen.max_message_megabytes * 2**20
         self._placeholders = Placeholders(vision, self._tokenizer) if vision else None
         self._chat = ChatTemplate(checkpoint, tokenizer, vocabulary, settings, takes_parts=bool(vision))
         self.conventions = self._chat.conventions
@@ -221,8 +229,13 @@ class Preprocessor:
         """Keeps as many turns as fit, or the last if none does."""
 
         def fits(start: int) -> bool:
-            return len(self._tokenize_chat(conversation.from_message(start), field, options).ids) <= cut.length
+            try:
+                return len(self._tokenize_chat(conversation.from_message(start), field, probing).ids) <= cut.length
+            except ContextOverflow:
+                return False
 
+        # With no cut, a text that is far too long is known by its beginning.
+        probing = replace(options, cut=None, room=Room(cut.length, ""))
         # Each turn costs a token at least, which bounds the search however long the conversation is.
         starts = conversation.turn_starts[-cut.length :] or [0]
         first_that_fits = bisect_left(starts, True, hi=len(starts) - 1, key=fits)
@@ -267,6 +280,10 @@ class Preprocessor:
                 needed = sum(sum(each.runs) for each in items)
                 if needed > room.tokens:
                     raise room.overflow(source.field, f"{needed} tokens of media up to this item")
+                if (size := sum(each.size for each in items)) > (most := self._media.vision.max_bytes):
+                    raise FieldError(
+                        source.field, f"brings the media to {size} bytes once preprocessed; at most {most} are allowed"
+                    )
         return items
 
     def _tokenize(

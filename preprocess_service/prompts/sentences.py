@@ -1,12 +1,15 @@
 """Tokenizes what is to be embedded or reranked, as sentence-transformers does."""
 
 import copy
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tokenizers import normalizers
 
 from preprocess_service.prompts.checks import Room, check_range
+from preprocess_service.prompts.windows import WINDOW_CHARACTERS, ids_of_long_text
 from tandem.checkpoint import Checkpoint
 from tandem.errors import FieldError, StartupError
 from tandem.sentence_files import SentenceModel
@@ -17,9 +20,10 @@ _CHARACTERS_AT_ONCE = 2**18
 
 
 class Sentence(NamedTuple):
-    ids: list[int]
+    # Arrays, as a query is repeated beside each document.
+    ids: Sequence[int]
     # Empty if all are zero.
-    types: list[int]
+    types: Sequence[int]
 
 
 @dataclass
@@ -48,13 +52,12 @@ class _Frame:
         self.length = len(self._parts) - texts
 
     def around(self, *texts: list[int]) -> Sentence:
-        ids: list[int] = []
-        types: list[int] = []
+        ids, types = array("i"), bytearray()
         for token, text, kind in self._parts:
             piece = [token or 0] if text is None else texts[text]
-            ids += piece
-            types += [kind] * len(piece)
-        return Sentence(ids, types if any(types) else [])
+            ids.fromlist(piece)
+            types += bytes([kind]) * len(piece)
+        return Sentence(ids, array("b", types) if types.strip(b"\0") else [])
 
 
 class SentenceReader:
@@ -148,8 +151,13 @@ class SentenceReader:
             if total > len(batches) * _CHARACTERS_AT_ONCE:
                 batches.append([])
             batches[-1].append(prompt + text)
-        encode = self._tokenizer.encode_batch_fast
-        found = [each.ids for batch in batches for each in encode(batch, add_special_tokens=False)]
+        found = []
+        for batch in batches:
+            short = [text for text in batch if len(text) <= WINDOW_CHARACTERS]
+            encoded = iter(self._tokenizer.encode_batch_fast(short, add_special_tokens=False))
+            for text in batch:
+                is_short = len(text) <= WINDOW_CHARACTERS
+                found.append(next(encoded).ids if is_short else ids_of_long_text(self._tokenizer, text))
         return dict(zip(texts, found, strict=True))
 
     def _fit(

@@ -4,6 +4,7 @@ from typing import Any
 
 from preprocess_service.prompts.checks import Room
 from preprocess_service.prompts.tokens import Tokens
+from preprocess_service.prompts.windows import WINDOW_CHARACTERS, ids_of_long_text
 from tandem.errors import FieldError
 
 # Few texts average this many characters a token, so a probe this long usually settles the matter.
@@ -14,6 +15,7 @@ class TextTokenizer:
     def __init__(self, tokenizer: Any, max_length: int) -> None:
         self._tokenizer = tokenizer
         self._max_length = max_length
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
         # The first call clears any truncation or padding saved with the tokenizer. No later one changes
         # its settings, which is what would make threads fail with "Already borrowed".
         self.ids("a")
@@ -24,6 +26,8 @@ class TextTokenizer:
         return bos
 
     def ids(self, text: str) -> list[int]:
+        if len(text) > WINDOW_CHARACTERS and self._backend is not None:
+            return ids_of_long_text(self._backend, text)
         return list(self._encode(text, add_special_tokens=False)["input_ids"])
 
     def tokenize(
@@ -34,11 +38,15 @@ class TextTokenizer:
             self._refuse_far_too_long(text, field, room)
         if len(text) > self._max_length:
             raise FieldError(field, f"got {len(text)} characters; at most {self._max_length} are allowed, even if cut")
-        encoded = self._encode(text, add_special_tokens=add_special_tokens, for_decoder=for_decoder)
+        is_long = len(text) > WINDOW_CHARACTERS and self._backend is not None
+        # Any text shows what is put around a long one.
+        encoded = self._encode("a" if is_long else text, add_special_tokens=add_special_tokens, for_decoder=for_decoder)
         tokens = Tokens(list(encoded["input_ids"]), text)
         added = encoded["special_tokens_mask"]
         if 0 in added:
             tokens.opening, tokens.closing = added.index(0), added[::-1].index(0)
+        if is_long:
+            tokens.ids[tokens.opening : len(added) - tokens.closing] = self.ids(text)
         return tokens
 
     def _refuse_far_too_long(self, text: str, field: str, room: Room) -> None:

@@ -59,7 +59,9 @@ def test_case_length_and_a_default_prompt(folder):
     change(folder, WHOLE, default_prompt_name="query")
     given, oracle = texts(20), embedder(folder)
     found = reader(folder).for_embedding(EmbedRequest(inputs=[{"text": text} for text in given])).items
-    assert [each.ids for each in found] == [oracle.preprocess([text], "a ")["input_ids"][0].tolist() for text in given]
+    assert [list(each.ids) for each in found] == [
+        oracle.preprocess([text], "a ")["input_ids"][0].tolist() for text in given
+    ]
 
 
 @pytest.mark.parametrize(("model_type", "side"), [("bert", "right"), ("roberta", "left")])
@@ -72,7 +74,7 @@ def test_pairs_are_cut_as_the_tokenizer_cuts_them(tmp_path, model_type, side):
         request = RerankRequest(query=query, documents=[document], options={"max_length": length})
         ((ids, types),) = ours.for_reranking(request).items
         expected = tokenizer(query, document, truncation="longest_first", max_length=length)
-        assert (ids, types) == (expected["input_ids"], expected.get("token_type_ids", []))
+        assert (list(ids), list(types)) == (expected["input_ids"], expected.get("token_type_ids", []))
 
 
 def test_a_query_counts_towards_the_limit_with_each_document(tmp_path):

@@ -37,7 +37,7 @@ class GenerationServicer(GenerationServiceServicer):
             count = len(request.requests)
             if not 0 < count <= self._max_batch_size:
                 raise FieldError("requests", f"got {count} requests; must be 1 to {self._max_batch_size}")
-            places = self._catalog.places_for_batch(count)
+            places = self._catalog.places_for_batch(count, request.config.ByteSize())
             try:
                 place = self._server.admission.place(request.ByteSize(), places)
             except RequestError as error:

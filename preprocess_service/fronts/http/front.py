@@ -25,6 +25,8 @@ T = TypeVar("T")
 _LIGHT_BYTES = 4096
 _UPLOAD_CHECK_SECONDS = 0.1
 _UPLOAD_SILENCE_SECONDS = 30
+# A trickle would otherwise hold its place for ever.
+_SLOWEST_UPLOAD_BYTES_A_SECOND = 4096
 
 
 class Model(Protocol):
@@ -103,7 +105,8 @@ class Front:
 
     async def _charge_as_it_arrives(self, request: web.Request, reading: asyncio.Task[Any], place: ExitStack) -> None:
         """Only what has come counts, or a few callers could fill the server with what they say they will send."""
-        charged, heard_at = 0, time.monotonic()
+        charged = 0
+        begun_at = heard_at = time.monotonic()
         while not reading.done():
             await asyncio.wait([reading], timeout=_UPLOAD_CHECK_SECONDS)
             if (size := request.content.total_bytes) > charged:
@@ -112,6 +115,9 @@ class Front:
                 charged, heard_at = size, time.monotonic()
             elif time.monotonic() - heard_at > _UPLOAD_SILENCE_SECONDS:
                 raise web.HTTPRequestTimeout(text=f"body: nothing more of it came for {_UPLOAD_SILENCE_SECONDS} s")
+            seconds = heard_at - begun_at
+            if not reading.done() and seconds > _UPLOAD_SILENCE_SECONDS + charged / _SLOWEST_UPLOAD_BYTES_A_SECOND:
+                raise web.HTTPRequestTimeout(text=f"body: only {charged} bytes of it came in {seconds:.0f} s")
 
 
 async def off_loop(work: Callable[[], T], size: int) -> T:

@@ -99,8 +99,7 @@ class OfflineFront:
                 task.cancel()
 
     async def _piece(self, answer: Answer, position: int, needs_ids: bool) -> Piece:
-        request = answer.requests[position]
-        request.request_id = answer.id
+        request = answer.request(position)
         response = await self._send("Generate", request)
         prompt = PromptFacts(position, length=response.usage.prompt_tokens, logprobs=list(response.prompt_logprobs))
         if needs_ids:

@@ -19,6 +19,7 @@ from preprocess_service.fronts.http.front import Model, check_answer_size, json_
 from preprocess_service.fronts.http.translation import Translation
 from preprocess_service.pipeline import Pipeline
 from tandem.security.keys import Caller
+from tandem.v1.generation_pb2 import GenerateRequest
 from tandem.v1.inputs_pb2 import ProcessorInputs
 from tandem.v1.outputs_pb2 import GenerateResponse, TokenLogprobs
 
@@ -62,8 +63,19 @@ class Answer(ABC):
         self.id, self.model, self.stream = answer_id, model, stream
         self.requests, self.names = [translation.request], translation.names
         self.model_name = model.model_info().model
+        # If set, what the requests have in common. Each takes its copy only when it runs.
+        self.shared: GenerateRequest | None = None
         # Whether the answer repeats its prompts, which makes the first piece of each as large as its prompt.
         self.echoes = False
+
+    def request(self, position: int) -> GenerateRequest:
+        request = self.requests[position]
+        if self.shared is not None:
+            request = GenerateRequest()
+            request.CopyFrom(self.shared)
+            request.MergeFrom(self.requests[position])
+        request.request_id = self.id
+        return request
 
     @abstractmethod
     def events(self, piece: Piece) -> Iterable[Json]: ...
@@ -113,7 +125,8 @@ async def _pieces(answer: Answer, pipeline: Pipeline, caller: Caller) -> AsyncGe
             await queue.put(error)
         await queue.put(None)
 
-    workers = [asyncio.create_task(work()) for _ in range(pipeline.places_for_batch(len(answer.requests)))]
+    places = pipeline.places_for_batch(len(answer.requests), answer.shared.ByteSize() if answer.shared else 0)
+    workers = [asyncio.create_task(work()) for _ in range(places)]
     try:
         for _ in workers:
             while (piece := await queue.get()) is not None:
@@ -128,8 +141,7 @@ async def _pieces(answer: Answer, pipeline: Pipeline, caller: Caller) -> AsyncGe
 async def _follow(
     answer: Answer, position: int, pipeline: Pipeline, caller: Caller, queue: asyncio.Queue[Piece | Exception | None]
 ) -> None:
-    request, prompt = answer.requests[position], PromptFacts(position)
-    request.request_id = answer.id
+    request, prompt = answer.request(position), PromptFacts(position)
     size = request.prompt.ByteSize() if answer.echoes else 0
     stream = pipeline.stream(request, caller, streaming=answer.stream, on_inputs=prompt.note)
     async with aclosing(stream) as responses:

@@ -1,5 +1,6 @@
 """What a family with images tells the preprocessor."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -33,6 +34,8 @@ class VisionProcessor(ABC):
     marks: list[Mark]
     # The mm_processor_kwargs that it takes, other than those that sample a video.
     rules: Rules
+    # What one message may hold.
+    max_bytes: float = math.inf
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Any) -> None:
         self._checkpoint, self._tokenizer = checkpoint, tokenizer

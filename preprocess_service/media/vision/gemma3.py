@@ -9,6 +9,7 @@ from preprocess_service.media.checkpoint_settings import build_processor
 from preprocess_service.media.items import MediaItem
 from preprocess_service.media.options import FLAG, RESAMPLE, MediaOptions
 from preprocess_service.media.vision.base import Mark, UnfitError, VisionProcessor, processor
+from preprocess_service.media.vision.resizing import without_copies
 from tandem.checkpoint import Checkpoint
 from tandem.v1 import inputs_pb2 as pb
 
@@ -29,6 +30,7 @@ class Gemma3(VisionProcessor):
 
         super().__init__(checkpoint, tokenizer)
         self._processor = build_processor(Gemma3ImageProcessorPil, checkpoint, "image_processor")
+        self._uncropped = build_processor(without_copies(Gemma3ImageProcessorPil), checkpoint, "image_processor")
         self._cropping = {name: getattr(self._processor, name) or usual for name, usual in _PAN_AND_SCAN.items()}
         self._side, self._tokens = checkpoint.config.vision_config.image_size, checkpoint.config.mm_tokens_per_image
         size, stated = self._processor.size, checkpoint.read_json("processor_config.json")
@@ -40,7 +42,9 @@ class Gemma3(VisionProcessor):
 
     def process_image(self, image: Image.Image, options: MediaOptions) -> MediaItem:
         chosen = self._cropping | options.for_transformers()
-        squares = self._processor([image], do_rescale=False, do_normalize=False, **chosen)["pixel_values"]
+        may_crop = chosen.get("do_pan_and_scan", self._processor.do_pan_and_scan)
+        process = self._processor if may_crop else self._uncropped
+        squares = process([image], do_rescale=False, do_normalize=False, **chosen)["pixel_values"]
         if any(square.shape[1:] != (self._side, self._side) for square in squares):
             raise UnfitError(f"the checkpoint's do_resize is false, so it must be {self._side} x {self._side}")
         expansion = self._square

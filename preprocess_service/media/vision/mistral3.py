@@ -8,6 +8,7 @@ from preprocess_service.media.checkpoint_settings import build_processor
 from preprocess_service.media.items import MediaItem
 from preprocess_service.media.options import RESAMPLE, SIZE, MediaOptions
 from preprocess_service.media.vision.base import Mark, VisionProcessor, processor
+from preprocess_service.media.vision.resizing import without_copies
 from tandem.checkpoint import Checkpoint
 from tandem.v1 import inputs_pb2 as pb
 
@@ -20,7 +21,7 @@ class Mistral3(VisionProcessor):
         from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImageProcessorPil
 
         super().__init__(checkpoint, tokenizer)
-        self._processor = build_processor(PixtralImageProcessorPil, checkpoint, "image_processor")
+        self._processor = build_processor(without_copies(PixtralImageProcessorPil), checkpoint, "image_processor")
         settings = checkpoint.read_json("processor_config.json")
         patch, merge = checkpoint.config.vision_config.patch_size, checkpoint.config.spatial_merge_size
         self._require_equal("patch_size", settings.get("patch_size", patch), patch)

@@ -110,6 +110,10 @@ class _Qwen(VisionProcessor):
             height, width = self._fit_frames(count, height, width, least, most)
         groups = math.ceil(count / self._depth)
         tokens = self._count_tokens(height, width, self._cell, groups)
+        if (size := groups * self._depth * height * width * 3) > self.max_bytes:
+            raise UnfitError(
+                f"at {width} x {height} its frames take {size} bytes; at most {self.max_bytes} are allowed"
+            )
         pixels = np.empty((groups * self._depth, height, width, 3), np.uint8)
         resample = options.resample_or(settings.resample)
         for index, frame in enumerate(chain([first], frames)):

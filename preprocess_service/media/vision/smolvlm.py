@@ -14,6 +14,7 @@ from preprocess_service.media.items import MediaItem
 from preprocess_service.media.options import FLAG, RESAMPLE, SIZE, MediaOptions
 from preprocess_service.media.video import Sampling, Video
 from preprocess_service.media.vision.base import Mark, VisionProcessor, processor
+from preprocess_service.media.vision.resizing import without_copies
 from tandem.checkpoint import Checkpoint
 from tandem.v1 import inputs_pb2 as pb
 
@@ -31,7 +32,7 @@ class SmolVlm(VisionProcessor):
         from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
         super().__init__(checkpoint, tokenizer)
-        self._processor = build_processor(Idefics3ImageProcessorPil, checkpoint, "image_processor")
+        self._processor = build_processor(without_copies(Idefics3ImageProcessorPil), checkpoint, "image_processor")
         config = checkpoint.config
         patches = self._processor.max_image_size["longest_edge"] // config.vision_config.patch_size
         self._tile_tokens = int(patches**2 // config.scale_factor**2)

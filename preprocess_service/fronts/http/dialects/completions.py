@@ -55,7 +55,8 @@ class CompletionAnswer(ChoicesAnswer):
     def __init__(self, body: CompletionBody, model: Model, front: Front) -> None:
         translation = body.translate(model.model_info())
         super().__init__("cmpl", "text_completion", body, translation, model)
-        self.requests, self.echoes = _for_each_prompt(translation.request, body.prompt, front), body.echo
+        self.requests, self.echoes = _for_each_prompt(body.prompt, front), body.echo
+        self.shared = translation.request
         self._scores, self._ranks = body.logprobs is not None, body.prompt_logprobs is not None
         self._keeps_special = body.keep_special_tokens
         self._placers: dict[tuple[int, int], _Placer] = {}
@@ -131,19 +132,15 @@ class _Placer:
         return (Row.of(scores, min(offset, self._length)) for scores, offset in waiting[:ready])
 
 
-def _for_each_prompt(shared: GenerateRequest, given: Any, front: Front) -> list[GenerateRequest]:
+def _for_each_prompt(given: Any, front: Front) -> list[GenerateRequest]:
     prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
     if len(prompts) > (most := front.settings.max_batch_size):
         raise FieldError("prompt", f"got {len(prompts)} prompts; at most {most} are allowed")
-    if len(prompts) * (size := shared.ByteSize()) > (most := front.max_body_bytes):
-        problem = f"got {len(prompts)} prompts, each with {size} bytes of options; the limit is {most} in all"
-        raise FieldError("prompt", problem)
     requests = []
     for prompt in prompts:
         if not isinstance(prompt, str | list):
             raise FieldError("prompt", f"got {prompt!r:.80}; must be a string, token ids, or an array of either")
         requests.append(request := GenerateRequest())
-        request.CopyFrom(shared)
         kind, value = ("text", prompt) if isinstance(prompt, str) else ("tokens", {"ids": prompt})
         assign(request.prompt, kind, value, "prompt")
     return requests
