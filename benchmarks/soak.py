@@ -1,8 +1,9 @@
-"""Overloads a server for a long time, with cancels, stalled readers and bad requests, and checks that it holds.
+"""Overloads a server for long, with cancels, stalled readers, bad requests and a crash, and checks that it holds.
 
     python -m benchmarks.soak [--seconds 900] [--model MODEL]
 
-It starts its own `tandem serve` on loopback, prints one JSON object, and exits with 1 if a check fails.
+It starts a preprocessor and two engines on loopback, and kills one engine midway and starts it again. It prints one
+JSON object, and exits with 1 if a check fails.
 """
 
 import argparse
@@ -14,18 +15,21 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 import psutil
 
 from tandem.v1.generation_pb2 import GenerateRequest
 from tandem.v1.generation_pb2_grpc import GenerationServiceStub
+from tests.production import cluster
 from tests.support import services
 
 # Small, so that the queues fill and the cache preempts at a low rate.
-CAPACITY = {"max_requests": 8, "max_engine_requests": 6, "cache_tokens": 640}
+MOST_REQUESTS, CACHE_TOKENS = 8, 640
 # Calls come at the high rate until enough have been refused, so the overload holds however fast the machine is.
 OVERLOAD, LOW_RATE, HIGH_RATE = 2.3, 20.0, 500.0
 # They slow down while this many are unanswered, as their refusals may only be late.
@@ -36,6 +40,7 @@ LEAST_REPEATS = 20
 CALL_SECONDS = 120
 ALLOWED_GROWTH_MEGABYTES = 10
 
+_GROUPS = '{"num_beam_groups": 2, "diversity_penalty": 1.0}'
 CONFIGS: list[dict[str, Any]] = [
     {"do_sample": False},
     {"do_sample": True, "seed": 1},
@@ -43,6 +48,12 @@ CONFIGS: list[dict[str, Any]] = [
     {"do_sample": True, "seed": 2, "num_return_sequences": 2},
     {"do_sample": False, "prompt_lookup_num_tokens": 3},
     {"do_sample": False, "constraint": {"regex": "[a-z ]{300}"}},
+    {"do_sample": True, "seed": 3, "num_beams": 2},
+    {"do_sample": False, "num_beams": 2, "custom_generate": {"name": "diverse_beam_search", "arguments": _GROUPS}},
+    {"do_sample": True, "seed": 4, "use_assistant": True},
+    {"do_sample": False, "guidance_scale": 1.5},
+    {"do_sample": True, "seed": 5, "dry_multiplier": 0.8, "xtc_probability": 0.5, "repetition_penalty": 1.2},
+    {"do_sample": False, "no_repeat_ngram_size": 3, "bad_words_ids": {"values": [{"ids": [5, n]} for n in range(300)]}},
 ]
 BAD: list[dict[str, Any]] = [
     {"prompt": {"text": ""}},
@@ -60,14 +71,31 @@ KINDS = {
     "bad": (8, {"INVALID_ARGUMENT"}),
 }
 REFUSED = "RESOURCE_EXHAUSTED"
+_MOVES = "tandem_moved_requests_total"
+
+
+class Case(NamedTuple):
+    prompt: int
+    config: int
+    # An adapter's name, or empty.
+    model: str
+
+    def request(self, *, with_logprobs: bool = False) -> GenerateRequest:
+        return GenerateRequest(
+            prompt={"text": f"{self.prompt % 2} the quick brown fox jumps over the lazy dog " * 2 + str(self.prompt)},
+            config=CONFIGS[self.config] | {"max_new_tokens": 120, "min_new_tokens": 120},
+            output={"logprobs": 10} if with_logprobs else None,
+            model=self.model,
+        )
 
 
 class Soak:
-    def __init__(self, address: str, seed: int) -> None:
-        self.sent = self.refused = self.tokens = self.repeats = self.wrong_answers = 0
+    def __init__(self, address: str, adapters: list[str], seed: int) -> None:
+        self._models = ["", *adapters]
+        self.sent = self.sent_alone = self.refused = self.tokens = self.repeats = self.wrong_answers = 0
         self.outcomes: Counter[tuple[str, str]] = Counter()
         self._random = random.Random(seed)
-        self._answers: dict[tuple[int, int], dict[int, list[int]]] = {}
+        self._answers: dict[Case, dict[int, list[int]]] = {}
         # A small fixed window, so that a reader who stops soon holds up the server's writes.
         narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
         self._channels = [grpc.aio.insecure_channel(address, options) for options in ([], narrow)]
@@ -82,17 +110,30 @@ class Soak:
     def took_every_kind(self) -> bool:
         return {kind for kind, outcome in self.outcomes if outcome != REFUSED} == KINDS.keys()
 
-    async def run(self, seconds: float) -> None:
+    @property
+    def answered_every_mode(self) -> bool:
+        configs, models = {case.config for case in self._answers}, {case.model for case in self._answers}
+        return len(configs) == len(CONFIGS) and len(models) == len(self._models)
+
+    async def run(self, seconds: float, has_crashed: Callable[[], bool]) -> None:
         end = time.monotonic() + seconds
         async with asyncio.TaskGroup() as calls:
             while (overtime := time.monotonic() - end) < CALL_SECONDS:
                 is_overloaded = self.overload >= OVERLOAD
-                if overtime >= 0 and is_overloaded and self.took_every_kind and self.repeats >= LEAST_REPEATS:
+                has_proved = self.took_every_kind and self.answered_every_mode and self.repeats >= LEAST_REPEATS
+                if overtime >= 0 and is_overloaded and has_proved and has_crashed():
                     break
                 can_wait = is_overloaded or self.sent - self.outcomes.total() >= MOST_OPEN_CALLS
                 await asyncio.sleep(self._random.expovariate(LOW_RATE if can_wait else HIGH_RATE))
                 self.sent += 1
                 calls.create_task(self._call(*self._random.choices(list(KINDS), [each[0] for each in KINDS.values()])))
+
+    async def repeat_alone(self) -> None:
+        """Asks again for each answer, with the server to itself."""
+        for case, answer in self._answers.items():
+            alone = await self._stub.Generate(case.request(), timeout=CALL_SECONDS)
+            self.wrong_answers += answer != {output.index: list(output.token_ids) for output in alone.outputs}
+            self.sent_alone += 1
         for channel in self._channels:
             await channel.close()
 
@@ -108,13 +149,10 @@ class Soak:
         if kind == "bad":
             await self._stub.Generate(GenerateRequest(**self._random.choice(BAD)), timeout=CALL_SECONDS)
             return "OK"
-        case = self._random.randrange(10), self._random.randrange(len(CONFIGS))
-        stalls = kind in ("stalled", "abandoned")
-        request = GenerateRequest(
-            prompt={"text": f"{case[0] % 5} the quick brown fox jumps over the lazy dog " * 2 + str(case[0])},
-            config=CONFIGS[case[1]] | {"max_new_tokens": 120, "min_new_tokens": 120},
-            output={"logprobs": 10} if stalls else None,
-        )
+        # Few cases at first, so that even a short run repeats each.
+        prompt, config = self._random.randrange(1 + min(self.repeats // 100, 9)), self._random.randrange(len(CONFIGS))
+        case, stalls = Case(prompt, config, self._random.choice(self._models)), kind in ("stalled", "abandoned")
+        request = case.request(with_logprobs=stalls)
         call = (self._narrow_stub if stalls else self._stub).GenerateStream(request, timeout=CALL_SECONDS)
         answer: dict[int, list[int]] = {}
         chunks, wanted = 0, self._random.randrange(1, 30)
@@ -133,18 +171,50 @@ class Soak:
         return "OK"
 
 
-async def _load(server: Any, seconds: float, seed: int) -> tuple[Soak, dict[str, list[float]]]:
-    front = psutil.Process(server.process.pid)
-    processes = {"preprocessor": [front], "engine": front.children(recursive=True)}
-    memory: dict[str, list[float]] = {name: [] for name in processes}
-    soak = Soak(str(server), seed)
-    running = asyncio.create_task(soak.run(seconds))
+class Deployment:
+    """A preprocessor and two engines, of which the `victim` is to be killed."""
+
+    def __init__(self, stack: ExitStack, model: str, settings: dict[str, Any]) -> None:
+        usual = {"eager": False, "plugin": [], "assistant_model": model, "cache_tokens": CACHE_TOKENS}
+        self._start = lambda **more: stack.enter_context(cluster.engine(model, **usual | settings | more))
+        self.survivor, self.victim = self._start(), self._start()
+        self.front = stack.enter_context(cluster.front(model, self.survivor, self.victim, max_requests=MOST_REQUESTS))
+        self.started = [self.front, self.survivor, self.victim]
+        self._wait_for_links()
+
+    def crash(self) -> None:
+        """Again, if it happened to have no request, but not for ever."""
+        while not self.front.metrics()[_MOVES] and len(self.started) < 6:
+            # Requests gather on an engine that has just stopped answering.
+            psutil.Process(self.victim.process.pid).suspend()
+            time.sleep(0.5)
+            self.victim.process.kill()
+            self.victim.process.join()
+            self.victim = self._start(port=self.victim.port)
+            self.started.append(self.victim)
+            self._wait_for_links()
+
+    def _wait_for_links(self) -> None:
+        names = [f'tandem_link_up{{engine="{each}"}}' for each in (self.survivor, self.victim)]
+        services.wait_until(lambda: all(map(self.front.metrics().get, names)))
+
+
+async def _load(servers: Deployment, soak: Soak, seconds: float) -> dict[str, list[float]]:
+    async def crash_midway() -> None:
+        await asyncio.sleep(seconds / 2)
+        await asyncio.to_thread(servers.crash)
+
+    watched = {"preprocessor": servers.front, "engine": servers.survivor}
+    memory: dict[str, list[float]] = {name: [] for name in watched}
+    crashing = asyncio.create_task(crash_midway())
+    running = asyncio.create_task(soak.run(seconds, crashing.done))
     while not running.done():
-        for name, group in processes.items():
-            memory[name].append(sum(process.memory_info().rss for process in group) / 1e6)
+        for name, service in watched.items():
+            memory[name].append(psutil.Process(service.process.pid).memory_info().rss / 1e6)
         await asyncio.wait([running], timeout=seconds / 200)
-    running.result()
-    return soak, memory
+    await asyncio.gather(running, crashing)
+    await soak.repeat_alone()
+    return memory
 
 
 def _quarters(samples: list[float]) -> list[float]:
@@ -152,26 +222,49 @@ def _quarters(samples: list[float]) -> list[float]:
     return [round(statistics.median(samples[at * size : (at + 1) * size]), 1) for at in range(4)]
 
 
-def _settled_metrics(server: Any) -> dict[str, float]:
+def _settled_metrics(servers: Deployment) -> Counter[str]:
+    """Summed over the services."""
     deadline = time.monotonic() + 10
-    while (found := server.metrics())["tandem_engine_held_blocks"] or found["tandem_requests_in_progress"]:
-        if time.monotonic() > deadline:
-            break
+    while True:
+        found: Counter[str] = Counter()
+        for service in (servers.front, servers.survivor, servers.victim):
+            found.update(service.metrics())
+        if (
+            not (found["tandem_engine_held_blocks"] or found["tandem_requests_in_progress"])
+            or time.monotonic() > deadline
+        ):
+            return found
         time.sleep(0.1)
-    return dict(found)
 
 
-def run_soak(model: str, seconds: float, threads: int, seed: int) -> dict[str, Any]:
-    with services.serve(model, threads=threads, metrics_port=0, **CAPACITY) as server:
-        soak, memory = asyncio.run(_load(server, seconds, seed))
-        metrics, log = _settled_metrics(server), server.log()
+def save_models(folder: Path) -> tuple[str, dict[str, Path]]:
+    """A tiny GPTQ model with random weights, and two adapters of it."""
+    from tests.support import adapters, schemes
+
+    quantized, widened = schemes.save_quantized("llama", schemes.gptq(), folder)
+    return str(quantized), adapters.save_all(widened, folder, {"narrow": {"r": 2}, "wide": {"r": 9}})
+
+
+def run_soak(model: str, adapters: dict[str, Path], seconds: float, seed: int, **settings: Any) -> dict[str, Any]:
+    """`settings` are the engines'."""
+
+    async def load() -> tuple[Soak, dict[str, list[float]]]:
+        soak = Soak(str(servers.front), list(adapters), seed)
+        return soak, await _load(servers, soak, seconds)
+
+    with ExitStack() as stack:
+        servers = Deployment(stack, model, settings | {"adapter": [f"{name}={at}" for name, at in adapters.items()]})
+        soak, memory = asyncio.run(load())
+        metrics, log = _settled_metrics(servers), "".join(each.log() for each in servers.started)
     quarters = {name: _quarters(samples) for name, samples in memory.items()}
     checks = {
         "twice_capacity": soak.overload >= 2,
         "every_kind_of_call_was_taken": soak.took_every_kind,
+        "every_mode_and_adapter_was_answered": soak.answered_every_mode,
+        "requests_moved_from_the_killed_engine": metrics[_MOVES] > 0,
         "the_cache_preempted": metrics["tandem_engine_preemptions_total"] > 0,
         "every_call_ended_as_it_should": all(outcome in {REFUSED, *KINDS[kind][1]} for kind, outcome in soak.outcomes),
-        "the_server_counted_every_call": soak.sent
+        "the_server_counted_every_call": soak.sent + soak.sent_alone
         == sum(value for name, value in metrics.items() if name.startswith("tandem_requests_total")),
         "equal_requests_got_equal_answers": soak.wrong_answers == 0 and soak.repeats >= LEAST_REPEATS,
         "no_leaked_block": metrics["tandem_engine_held_blocks"] == 0,
@@ -185,6 +278,8 @@ def run_soak(model: str, seconds: float, threads: int, seed: int) -> dict[str, A
         "calls": soak.sent,
         "offered_over_taken": round(soak.overload, 2),
         "tokens": soak.tokens,
+        "compared_answers": soak.repeats + soak.sent_alone,
+        "moves": int(metrics[_MOVES]),
         "preemptions": int(metrics["tandem_engine_preemptions_total"]),
         "outcomes": {f"{kind} {outcome}": count for (kind, outcome), count in sorted(soak.outcomes.items())},
         "megabytes_by_quarter": quarters,
@@ -195,19 +290,15 @@ def run_soak(model: str, seconds: float, threads: int, seed: int) -> dict[str, A
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--seconds", type=float, default=900)
-    parser.add_argument("--model", help="a decoder-only model; default: a tiny one with random weights")
+    parser.add_argument("--model", help="a decoder-only model; default: a tiny quantized one, with adapters")
     parser.add_argument("--threads", type=int, default=1, help="the engine's threads")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if not arguments.seconds >= 1:
         parser.error(f"--seconds: got {arguments.seconds}; must be at least 1")
     with tempfile.TemporaryDirectory() as folder:
-        model = arguments.model
-        if model is None:
-            from tests.support.tiny import save_tiny
-
-            model = str(save_tiny("llama", Path(folder)))
-        report = run_soak(model, arguments.seconds, arguments.threads, arguments.seed)
+        model, adapters = (arguments.model, {}) if arguments.model else save_models(Path(folder))
+        report = run_soak(model, adapters, arguments.seconds, arguments.seed, threads=arguments.threads)
     print(json.dumps(report, indent=2))
     sys.exit(0 if all(report["checks"].values()) else 1)
 

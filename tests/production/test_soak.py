@@ -1,4 +1,6 @@
-from benchmarks.soak import run_soak
+import pytest
+
+from benchmarks.soak import run_soak, save_models
 
 # A plugin that makes the engine leak memory, log an error, and now and then send a wrong token.
 FAULTY = """
@@ -27,13 +29,13 @@ def failed_checks(report):
     return {name for name, passed in report["checks"].items() if not passed}
 
 
-def test_a_short_soak_holds(llama):
-    report = run_soak(str(llama), seconds=4, threads=1, seed=0)
+def test_a_short_soak_holds(tmp_path):
+    report = run_soak(*save_models(tmp_path), seconds=4, seed=0)
     assert not failed_checks(report), report
 
 
-def test_a_soak_finds_an_engines_faults(llama, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_soak_finds_an_engines_faults(llama, tmp_path):
     (tmp_path / "faulty.py").write_text(FAULTY)
-    monkeypatch.setenv("TANDEM_PLUGIN", str(tmp_path / "faulty.py"))
-    report = run_soak(str(llama), seconds=1, threads=1, seed=0)
+    report = run_soak(str(llama), {}, seconds=1, seed=0, plugin=[str(tmp_path / "faulty.py")])
     assert failed_checks(report) == {"flat_memory", "equal_requests_got_equal_answers", "no_error_logged"}, report
