@@ -1,0 +1,1 @@
+"""What one request at its limits costs the server, and everyone else."""

@@ -1,0 +1,105 @@
+"""Sets each option to its limit, alone and in seeded pairs, and checks what that costs the server and a bystander.
+
+    python -m benchmarks.cost [--only TEXT] [--pairs 10] [--seed 0] [--no-stalls]
+
+Each call is made at a tenth of its size, at its size, and once more beside a bystander. It prints a row for each, and
+exits with 1 if any has a fault. Only the stalls need a quiet machine.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.cost.cases import OTHERS, Call, Case, all_cases
+from benchmarks.cost.measuring import Cost, bystander, cost_of, processes, send, stall_of
+from benchmarks.cost.options import Size
+from benchmarks.cost.servers import serving
+from benchmarks.memory import resident_bytes
+from tandem.v1.generation_pb2_grpc import GenerationServiceStub
+from tests.support import services
+
+MOST_GROWN_BYTES, MOST_STALL_SECONDS = 300e6, 1.0
+# For ten times the size. A product of two sizes would take a hundred times as long. Shorter times are mostly noise.
+MOST_SLOWDOWN, LEAST_CPU_SECONDS = 20, 0.1
+# Memory that earlier calls left with the allocator would hide as much of the next one's.
+_MOST_KEPT_BYTES = 200e6
+_FAIR_REFUSALS = ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "400", "413", "429")
+
+
+class Row(NamedTuple):
+    case: Case
+    call: Call
+    tenth: Cost
+    whole: Cost
+    stall_seconds: float | None
+
+    @property
+    def faults(self) -> list[str]:
+        whole, call = self.whole, self.call
+        allowed = MOST_GROWN_BYTES + len(call.body) + call.decoded_bytes + whole.answer_bytes
+        is_fair = self.case.may_be_refused and whole.refusal.startswith(_FAIR_REFUSALS)
+        checks = {
+            "memory": max(whole.grown_bytes) > allowed,
+            "growth": whole.cpu_seconds > MOST_SLOWDOWN * max(self.tenth.cpu_seconds, LEAST_CPU_SECONDS),
+            "stall": (self.stall_seconds or 0) >= MOST_STALL_SECONDS,
+            whole.refusal: bool(whole.refusal) and not is_fair,
+        }
+        return [name for name, has_failed in checks.items() if has_failed]
+
+    def __str__(self) -> str:
+        figures = [f"{size / 1e6:.0f}" for size in (*self.whole.grown_bytes, self.whole.answer_bytes)]
+        figures += [f"{cost.cpu_seconds:.2f}" for cost in (self.tenth, self.whole)]
+        stall = "" if self.stall_seconds is None else f"{self.stall_seconds:.2f}"
+        name = self.case.name + " (refused)" * bool(self.whole.refusal)
+        return f"| {' | '.join([name, *figures, stall, ', '.join(self.faults)])} |"
+
+
+def measure(cases: list[Case], root: Path, *, with_stalls: bool, share: float = 1.0) -> Iterator[Row]:
+    for model, group in groupby(cases, lambda case: case.model):
+        left = list(group)
+        while left:
+            with serving(model, root) as server:
+                _warm_up(server, model, share if left[0] not in OTHERS else None)
+                most = resident_bytes(processes(server)) + _MOST_KEPT_BYTES
+                while left and resident_bytes(processes(server)) < most:
+                    case = left.pop(0)
+                    tenth = cost_of(server, case.build(Size(share / 10, 0)))
+                    whole = cost_of(server, call := case.build(Size(share, 1)))
+                    stall = stall_of(server, model, case.build(Size(share, 2))) if with_stalls else None
+                    yield Row(case, call, tenth, whole, stall)
+
+
+def _warm_up(server: Any, model: str, share: float | None) -> None:
+    """With a `share`, it also leaves the options' prompt in the cache, since reading it is the model's own work."""
+    with services.channel(server) as channel:
+        list(bystander(GenerationServiceStub(channel), model))
+    if share:
+        send(server, all_cases(0, 0)[0].build(Size(share, 0)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--only", action="append", help="run the cases whose names hold this text; may be repeated")
+    parser.add_argument("--pairs", type=int, default=10, help="how many seeded pairs of options")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-stalls", action="store_true", help="measure only memory and CPU time")
+    arguments = parser.parse_args()
+    cases = all_cases(arguments.pairs, arguments.seed)
+    if not (cases := [case for case in cases if any(text in case.name for text in arguments.only or [""])]):
+        parser.error("--only matches no case")
+    print("| Case | Preprocessor MB | Engine MB | Answer MB | CPU s at a tenth | CPU s | Stall s | Faults |")
+    print("|---" * 8 + "|")
+    has_faults = False
+    with tempfile.TemporaryDirectory() as folder:
+        for row in measure(cases, Path(folder), with_stalls=not arguments.no_stalls):
+            print(row, flush=True)
+            has_faults |= bool(row.faults)
+    sys.exit(has_faults)
+
+
+if __name__ == "__main__":
+    main()
