@@ -37,7 +37,8 @@ def ids_of_long_text(backend: Any, text: str) -> list[int]:
         start, following, last, first = joint
         ids += [known.setdefault(token, token) for token in window.ids[done:last]]
         window, size, done = following, WINDOW_CHARACTERS, first
-    return ids + window.ids[done:]
+    ids += window.ids[done:]
+    return ids
 
 
 def _encode(backend: Any, text: str, start: int, size: int) -> Any:

@@ -9,6 +9,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from tandem.errors import FieldError, RequestError
+from tandem.message_parts import check_parts
 from tandem.security.keys import ApiKeys, Caller
 
 _HEALTH = "/grpc.health.v1.Health/"
@@ -87,6 +88,7 @@ def _parsing(handler: Any) -> Any:
     async def with_one(data: bytes, context: Any) -> Any:
         with _caller_may_leave():
             try:
+                await check_parts(data, deserialize)
                 request = parse(data)
             except FieldError as error:
                 return await abort(context, error)
