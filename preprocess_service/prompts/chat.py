@@ -175,8 +175,15 @@ class ChatTemplate:
     @cached_property
     def _reads_any_role(self) -> bool:
         """Some templates write whatever role they are given, and others drop the message."""
-        as_content = (lambda text: [{"type": "text", "text": text}]) if self._reads_only_parts else str
-        return self._shows(user=as_content("Hello"), narrator=as_content(_PROBE))
+        return self._shows(user=self._as_content("Hello"), narrator=self._as_content(_PROBE))
+
+    @cached_property
+    def _reads_developer(self) -> bool:
+        """A template may have the word only in its prose, or write it for a system message."""
+        return self._shows(developer=self._as_content(_PROBE), user=self._as_content("Hello"))
+
+    def _as_content(self, text: str) -> Any:
+        return [{"type": "text", "text": text}] if self._reads_only_parts else text
 
     def _takes_custom_role(self, role: str) -> bool:
         is_misspelt = role.lower() in _USUAL_ROLES
@@ -211,7 +218,9 @@ class ChatTemplate:
         return FieldError(field, f"the chat template of {self._model} has no place for {what}; see --chat-template")
 
     def _message(self, message: pb.ChatMessage, items: list[MediaItem], words: set[str], field: str) -> dict[str, Any]:
-        role = "system" if message.role == "developer" and "developer" not in words else message.role
+        role = message.role
+        if role == "developer" and not (role in words and self._reads_developer):
+            role = "system"
         if role not in _USUAL_ROLES and role not in words and not self._takes_custom_role(role):
             allowed = f"{', '.join(_USUAL_ROLES)}, developer, or a word that the chat template takes for a role"
             raise FieldError(f"{field}.role", f"got {role[:80]!r}; must be {allowed}")

@@ -40,6 +40,9 @@ def test_roles():
     developer, critic = ({"role": role, "content": "A"} for role in ("developer", "critic"))
     assert render(ANY_ROLE, developer, critic) == "system:A;critic:A;"
     assert render("{# developer #}" + ANY_ROLE, developer) == "developer:A;"
+    assert (
+        render("{% if m.role == 'system' %}developer says {{ m.content }}{% endif %}", developer) == "developer says A"
+    )
     with pytest.raises(FieldError, match=r"messages\[1\]\.role: got 'critic'"):
         render("{% if m.role == 'user' %}{{ m.content }}{% endif %}", USER, critic)
 
