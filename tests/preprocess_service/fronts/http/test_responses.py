@@ -71,6 +71,14 @@ def test_logprobs_are_those_of_the_text(agent, stream):
     assert [(each.token, len(each.top_logprobs)) for each in scores] == [("a", 2), ("b", 2)]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_logprobs_leave_out_the_calls(agent, stream):
+    tools = [{"type": "function", "name": "Weather"}]
+    answer = respond(agent, say(f"ab\n{CALL}"), tools=tools, top_logprobs=1, stream=stream)
+    text, call = (list(answer)[-1].response if stream else answer).output
+    assert ([each.token for each in text.content[0].logprobs], call.name) == (["a", "b"], "Weather")
+
+
 def test_a_call_that_is_cut_off_is_incomplete(agent):
     *_, last = respond(
         agent, say(CALL), tools=[{"type": "function", "name": "Weather"}], max_output_tokens=60, stream=True

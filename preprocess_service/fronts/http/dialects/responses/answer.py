@@ -34,10 +34,12 @@ class ResponseAnswer(BlocksAnswer):
         # By block. Those of tokens that wrote no text wait, and go with the next text.
         self._logprobs: defaultdict[int, list[Json]] = defaultdict(list)
         self._unsent_logprobs: list[Json] = []
+        self._has_calls = False
 
     def events(self, piece: Piece) -> Iterator[Json]:
         for output in piece.response.outputs:
             self._unsent_logprobs += as_entries(output.logprobs)
+            self._has_calls |= bool(output.tool_calls or output.tool_call_fragments)
         yield from super().events(piece)
 
     def begun(self, prompt: PromptFacts) -> Iterator[Json]:
@@ -53,6 +55,8 @@ class ResponseAnswer(BlocksAnswer):
         if block.kind == "text" and len(block.deltas) == 1 and self.blocks[block.index - 1].kind == "thought":
             # A stream has the count of the thought's tokens only at its end.
             del self._unsent_logprobs[: self.usage.reasoning_tokens or _tokens_before(delta, self._unsent_logprobs)]
+        if block.kind == "text" and self._has_calls:
+            self._unsent_logprobs = _tokens_of(delta, self._unsent_logprobs)
         scores = {"logprobs": self._take_logprobs(block)} if block.kind == "text" else {}
         yield self._block_event(f"{_EVENT_NAMES[block.kind]}.delta", block, delta=delta, **scores)
 
@@ -61,7 +65,7 @@ class ResponseAnswer(BlocksAnswer):
         if block.kind == "call":
             yield self._block_event(done, block, name=block.name, arguments=block.content)
         else:
-            if block.kind == "text":
+            if block.kind == "text" and not self._has_calls:
                 self._take_logprobs(block)
             parts = [self._part(block)]
             scores = {"logprobs": self._logprobs[block.index]} if block.kind == "text" else {}
@@ -132,6 +136,15 @@ def _tokens_before(text: str, entries: list[Json]) -> int:
     pieces = [bytes(entry["bytes"]) for entry in entries]
     start = b"".join(pieces).rfind(text.encode())
     return sum(end <= start for end in itertools.accumulate(map(len, pieces)))
+
+
+def _tokens_of(text: str, entries: list[Json]) -> list[Json]:
+    """Leaves out those of the calls around it. All stay if it is not in one piece."""
+    pieces, data = [bytes(entry["bytes"]) for entry in entries], text.encode()
+    if (start := b"".join(pieces).find(data)) < 0:
+        return entries
+    places = zip(entries, pieces, itertools.accumulate(map(len, pieces)), strict=True)
+    return [entry for entry, piece, end in places if start < end and end - len(piece) < start + len(data)]
 
 
 def _settings(body: ResponseBody, config: GenerationConfig) -> Json:
