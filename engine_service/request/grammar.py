@@ -11,6 +11,7 @@ from engine_service.request.gbnf import gbnf_as_lark
 from engine_service.request.spelling import Spelling, TokenTable
 from engine_service.request.stages import (
     Either,
+    Ended,
     Free,
     Mask,
     Matching,
@@ -32,15 +33,19 @@ _TOOLS = "prompt.chat.tools"
 class Grammar:
     """Where one branch stands in its constraint."""
 
-    def __init__(self, stage: Stage, eos_ids: Ids) -> None:
-        self._stage, self._eos_ids = stage, eos_ids
+    def __init__(self, stage: Stage, eos_ids: Ids, *, may_end_output: bool) -> None:
+        self._stage, self._eos_ids, self._may_end_output = stage, eos_ids, may_end_output
 
     def fork(self) -> "Grammar":
-        return Grammar(self._stage.fork(), self._eos_ids)
+        return Grammar(self._stage.fork(), self._eos_ids, may_end_output=self._may_end_output)
 
     def advance(self, token: int) -> None:
         if token not in self._eos_ids:
             self._stage = self._stage.advance(token)
+
+    def ends_at(self, token: int) -> bool:
+        """Whether this token would complete a call that ends the output."""
+        return self._may_end_output and isinstance(self._stage.fork().advance(token), Ended)
 
     def forbidden(self, vocab_size: int) -> Mask:
         """None if nothing is."""
@@ -73,7 +78,7 @@ class GrammarCompiler:
         # A search of the whole vocabulary, which is remembered, and so stays off the engine's thread.
         for mark in [trigger.mark for trigger in layout.triggers] + ([thought.closing] if thought else []):
             spelling.overrunning(mark)
-        return Grammar(stage, options.eos_token_id)
+        return Grammar(stage, options.eos_token_id, may_end_output=any(each.ends_output for each in layout.triggers))
 
     def _answer(self, options: Options, layout: Layout, spelling: Spelling, max_bytes: int) -> Stage:
         eos_ids = options.eos_token_id
@@ -86,7 +91,12 @@ class GrammarCompiler:
             answer = forced(spelling, layout.header, matching)
             return Either(answer, calls(layout.calls)) if layout.calls else answer
         triggers = tuple(
-            Trigger(each.mark, each.at_start, calls(each.grammar), each.ends_output and bool(eos_ids))
+            Trigger(
+                each.mark,
+                each.at_start,
+                calls(each.grammar) if each.grammar else None,
+                Ended(eos_ids) if each.ends_output else None,
+            )
             for each in layout.triggers
         )
         return forced(spelling, layout.header, Watching(spelling, triggers) if triggers else Free())

@@ -169,6 +169,8 @@ class Request:
             return FinishReason.EOS
         if options.stop_strings and self._completes_stop(branch.tokens, token):
             return FinishReason.STOP_STRING
+        if branch.grammar and branch.grammar.ends_at(token):
+            return FinishReason.STOP_STRING
         if meets_criterion:
             return FinishReason.CRITERION
         if len(branch.tokens) + 1 >= self.lengths.most:

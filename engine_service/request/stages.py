@@ -54,6 +54,19 @@ class Broken(Free):
 
 
 @dataclass(frozen=True)
+class Ended(Stage):
+    """The token that leads here is the output's last, unless a plugin's strategy goes on regardless."""
+
+    eos_ids: Ids
+
+    def advance(self, token: int) -> Stage:
+        return self
+
+    def forbidden(self, size: int) -> Mask:
+        return _only(list(self.eos_ids), size)
+
+
+@dataclass(frozen=True)
 class Matching(Stage):
     """Text that fits a grammar. With `then`, the output goes on there as soon as the grammar is met."""
 
@@ -183,13 +196,15 @@ class Thinking(Stage):
 class Trigger(NamedTuple):
     mark: bytes
     at_start: bool
-    call: Matching
-    ends_output: bool
+    # What must follow the mark, if anything must.
+    call: Matching | None
+    # None: the text is then free again.
+    end: Ended | None
 
 
 @dataclass(frozen=True)
 class Watching(Stage):
-    """Free text, until the mark of a tool call hands over to its grammar."""
+    """Free text, until the mark of a tool call hands over to its grammar, or ends the output."""
 
     spelling: Spelling
     triggers: tuple[Trigger, ...]
@@ -202,8 +217,8 @@ class Watching(Stage):
         for trigger in self.triggers:
             before, found, rest = text.partition(trigger.mark)
             if found and not (trigger.at_start and before.strip()):
-                then = None if trigger.ends_output else Watching(self.spelling, anywhere)
-                return _enter(replace(trigger.call, then=then), rest, self.spelling)
+                then = trigger.end or Watching(self.spelling, anywhere)
+                return _enter(replace(trigger.call, then=then) if trigger.call else then, rest, self.spelling)
         if any(trigger.at_start and trigger.mark.startswith(text.lstrip()) for trigger in self.triggers):
             return replace(self, tail=text.lstrip())
         if not anywhere:

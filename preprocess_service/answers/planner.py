@@ -83,16 +83,26 @@ class AnswerPlanner:
             config.constraint.grammar = lark.grammar(calls.forced(lark, tools, once=use.once))
         elif constraint == "json_schema":
             request.layout.calls = lark.grammar(calls.forced(lark, tools, once=use.once))
-        elif constraint is None and (use.once or any(tool.is_enforced for tool in tools)):
-            grammar = lark.grammar(calls.after_opening(lark, tools, once=use.once))
-            ends_output = use.once or calls.separator is None
-            for mark in calls.openings:
-                request.layout.triggers.add(
-                    mark=mark, at_start=calls.at_start, grammar=grammar, ends_output=ends_output
-                )
-        has_no_end_token = config.HasField("eos_token_id") and not config.eos_token_id.ids
-        if use.once and not use.is_forced and calls.closing and (constraint or has_no_end_token):
+        elif constraint is None:
+            self._plan_triggers(request, use, lark)
+        elif use.once and calls.closing:
+            # The caller's own constraint may allow several calls.
             config.stop_strings.values.append(calls.closing)
+
+    def _plan_triggers(self, request: EngineRequest, use: ToolUse, lark: Lark) -> None:
+        calls, tools, config = self._conventions.calls, list(use.tools.values()), request.config
+        is_strict = any(tool.is_enforced for tool in tools)
+        if not (is_strict or use.once):
+            return
+        if not is_strict and calls.closing and calls.separator is not None:
+            # Each call has a closing of its own, so the model can write the one call as it likes.
+            request.layout.triggers.add(mark=calls.closing, ends_output=True)
+            return
+        grammar = lark.grammar(calls.after_opening(lark, tools, once=use.once))
+        ignores_eos = config.HasField("eos_token_id") and not config.eos_token_id.ids
+        ends_output = use.once or (calls.separator is None and not ignores_eos)
+        for mark in calls.openings:
+            request.layout.triggers.add(mark=mark, at_start=calls.at_start, grammar=grammar, ends_output=ends_output)
 
     def _thought(self, inputs: ProcessorInputs, chat: Chat) -> tuple[ThoughtMarks | None, bool]:
         """The marks of the thought that the output may have, and whether the prompt has opened it."""

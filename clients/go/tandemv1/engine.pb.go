@@ -455,9 +455,9 @@ type CallTrigger struct {
 	Mark string `protobuf:"bytes,1,opt,name=mark,proto3" json:"mark,omitempty"`
 	// The mark counts only at the start of the answer.
 	AtStart bool `protobuf:"varint,2,opt,name=at_start,json=atStart,proto3" json:"at_start,omitempty"`
-	// What must follow the mark, in Lark syntax.
+	// What must follow the mark, in Lark syntax. Empty: nothing must.
 	Grammar string `protobuf:"bytes,3,opt,name=grammar,proto3" json:"grammar,omitempty"`
-	// Then only an end token may follow. False: the text is free again.
+	// Then the output ends, as at a stop string. False: the text is free again.
 	EndsOutput bool `protobuf:"varint,4,opt,name=ends_output,json=endsOutput,proto3" json:"ends_output,omitempty"`
 }
 

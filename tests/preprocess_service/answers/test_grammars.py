@@ -24,6 +24,12 @@ from tests.support.tiny import EOS
 REQUIRED = {"mode": "TOOL_MODE_REQUIRED"}
 # Tokens that end a mark and begin what follows it.
 STRADDLING = [">\n", ">x", '{"', "{x", ".c", ".x", "]c", "]x"]
+CLOSINGS = {
+    "hermes": "</tool_call>",
+    "qwen-xml": "</tool_call>",
+    "gemma": "<tool_call|>",
+    "function-gemma": "<end_function_call>",
+}
 
 
 class Strict(BaseModel):
@@ -78,7 +84,7 @@ class Writer:
         reasoning = "auto" if name == "harmony" else "think"
         request, self.parser = plan(vocabulary, name, tools, reasoning=reasoning, **options)
         chosen = Options(**read_config(request.config), eos_token_id=(EOS,))
-        self.pieces, self.written = vocabulary.pieces, []
+        self.pieces, self.written, self.ended_at = vocabulary.pieces, [], []
         self.grammar = compiler.compile(chosen, read_layout(request.layout, chosen, len(self.pieces)), 2**18)
 
     def allowed(self):
@@ -88,6 +94,8 @@ class Writer:
     def take(self, token):
         # As under beam search: what a branch does must not reach its parent.
         self.grammar.fork().advance(self.allowed()[-1])
+        if self.grammar.ends_at(token):
+            self.ended_at.append(len(self.written))
         self.grammar.advance(token)
         self.written.append(self.pieces[token])
 
@@ -169,9 +177,15 @@ class TestEachFormat:
         assert len(seen) > 1
 
     def test_a_single_call_ends_the_output(self, name, special):
-        writer = Writer(name, special, [CLOCK], choice={"single_call": True}).write(opening_of(name))
-        assert len(writer.wander(random.Random(1), ends_of(name)).parsed().calls) == 1
-        assert writer.allowed() == [EOS]
+        writer = Writer(name, special, [WEATHER, CLOCK], choice={"single_call": True})
+        if closing := CLOSINGS.get(name):
+            # Until then the model is free.
+            assert writer.write(opening_of(name)).grammar.forbidden(len(writer.pieces)) is None
+            writer.write(WRITTEN[name].removeprefix(opening_of(name)).partition(closing)[0] + closing)
+        else:
+            writer.write(opening_of(name)).wander(random.Random(1), ends_of(name))
+        assert len(writer.parsed().calls) == 1
+        assert writer.ended_at == [len(writer.written) - 1]
 
     def test_a_schema_for_the_answer_leaves_room_for_a_call(self, name, special):
         config = {"constraint": {"json_schema": '{"const": {"a": 1}}'}}

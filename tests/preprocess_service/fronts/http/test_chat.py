@@ -52,6 +52,27 @@ def test_a_strict_tool_under_auto_leaves_text_free_and_holds_a_call_to_its_schem
     assert json.loads(call.function.arguments)["city"] in ("Köln", "Oslo")
 
 
+@pytest.mark.parametrize(
+    ("is_strict", "extra"),
+    [
+        (False, {"min_tokens": 400}),
+        (True, {"min_tokens": 400}),
+        (False, {"ignore_eos": True}),
+        (False, {"json_schema": {"type": "object"}}),
+        (True, {"num_beams": 2, "length_penalty": 0}),
+    ],
+    ids=str,
+)
+def test_a_single_call_ends_the_output_but_not_from_inside_a_thought(agent, is_strict, extra):
+    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": is_strict}}]
+    # No grammar may touch a call that is not strict, so it can be spaced in any way.
+    call = CALL if is_strict or "json_schema" in extra else CALL.replace("\n", "")
+    messages = say(f"<think></tool_call></think>{call}\n{call}")
+    [choice] = chat(agent, messages, RECITE | extra, tools=tools, parallel_tool_calls=False, max_tokens=400).choices
+    assert (choice.message.reasoning, choice.finish_reason) == ("</tool_call>", "tool_calls")
+    assert [call.function.arguments for call in choice.message.tool_calls] == [COLOGNE_JSON]
+
+
 def test_a_schema_applies_after_the_thought(agent):
     messages = say(f"<think>Not JSON.</think>{COLOGNE_JSON}")
     answer = agent.openai.chat.completions.parse(
@@ -122,6 +143,15 @@ def test_the_fields_of_other_servers_are_honoured(agent):
     assert [choice.message.content for choice in run({}, n=2).choices] == ["ab", "ab"]
     sampled = [chat(agent, say("a"), {"top_k": k}, seed=1, max_tokens=8).choices[0].message.content for k in (-1, 0, 1)]
     assert sampled[0] == sampled[1] != sampled[2]
+
+
+def test_the_samplers_of_llama_cpp_reach_the_engine(puppet):
+    dry = {"dry_multiplier": 0.5, "dry_base": 2, "dry_allowed_length": 3, "dry_penalty_last_n": 64}
+    numbers = dry | {"xtc_probability": 0.5, "xtc_threshold": 0.25}
+    chat(puppet, say("a"), numbers | {"dry_sequence_breakers": ["\n", "*"]})
+    config = puppet.engine.next().request.config
+    assert {name: getattr(config, name) for name in numbers} == numbers
+    assert config.dry_sequence_breakers.values == ["\n", "*"]
 
 
 def test_usage_in_every_chunk(agent):

@@ -106,9 +106,9 @@ export interface CallTrigger {
   mark: string;
   /** The mark counts only at the start of the answer. */
   atStart: boolean;
-  /** What must follow the mark, in Lark syntax. */
+  /** What must follow the mark, in Lark syntax. Empty: nothing must. */
   grammar: string;
-  /** Then only an end token may follow. False: the text is free again. */
+  /** Then the output ends, as at a stop string. False: the text is free again. */
   endsOutput: boolean;
 }
 
