@@ -1,5 +1,6 @@
 import shutil
 
+import pytest
 import transformers
 
 from tandem_client import Client
@@ -7,6 +8,7 @@ from tests.support import services
 from tests.support.fronts import TOOL_TEMPLATE
 
 
+@pytest.mark.slow
 def test_a_tokenizer_whose_tags_are_special_tokens(tiny, tmp_path):
     model = shutil.copytree(tiny("llama"), tmp_path / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
