@@ -143,11 +143,12 @@ def _from_architecture(checkpoint: Checkpoint) -> SentenceModel | None:
 
 
 def _from_modules(checkpoint: Checkpoint) -> SentenceModel | None:
-    given = next(filter(None, map(checkpoint.read_json, _TRANSFORMER_FILES)), {})
+    name = next(filter(checkpoint.read_json, _TRANSFORMER_FILES), _TRANSFORMER_FILES[0])
+    given = checkpoint.read_json(name)
     if given.get("transformer_task") in ("text-generation", "any-to-any"):
         # Such a reranker is a language model, whose score is the logprob of a word.
         return None
-    own = _parse(checkpoint, _TRANSFORMER_FILES[0], _Transformer, given)
+    own = _parse(checkpoint, name, _Transformer, given)
     name = "config_sentence_transformers.json"
     whole = _parse(checkpoint, name, _Whole, checkpoint.read_json(name))
     model = _read_modules(checkpoint, classifies=own.transformer_task == "sequence-classification")
@@ -174,13 +175,13 @@ def _read_modules(checkpoint: Checkpoint, *, classifies: bool) -> SentenceModel:
         raise _refusal(checkpoint, f"its modules.json is not valid JSON: {error}") from error
     modules = _parse(checkpoint, "modules.json", list[_Module], listed)
     kinds = [module.kind for module in modules]
+    if kinds[:1] == ["Transformer"] and modules[0].path:
+        raise _refusal(checkpoint, f"its Transformer is in the folder {modules[0].path}, and not beside modules.json")
     if classifies and kinds == ["Transformer"]:
         return SentenceModel(True, ("cls",), classifies=True)
     if classifies or kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2:]) - {"Dense", "Normalize", "Dropout"}:
         served = "a Transformer, a Pooling, and then any Dense and Normalize"
         raise _refusal(checkpoint, f"its modules are {', '.join(kinds) or 'none'}; they must be {served}")
-    if modules[0].path:
-        raise _refusal(checkpoint, f"its Transformer is in the folder {modules[0].path}, and not beside modules.json")
     if checkpoint.revision:
         download_files(checkpoint.name, checkpoint.revision, [f"{each.path}/config.json" for each in modules[1:]])
 
@@ -200,7 +201,8 @@ def _read_pooling(checkpoint: Checkpoint, name: str) -> _Pooling:
     values = checkpoint.read_json(name)
     if not values:
         raise _refusal(checkpoint, f"it has no {name}, which its modules.json lists")
-    flagged = [mode for flag, mode in _MODE_FLAGS.items() if values.pop(flag, False)]
+    flags = _parse(checkpoint, name, dict[str, bool | None], {flag: values.pop(flag, None) for flag in _MODE_FLAGS})
+    flagged = [mode for flag, mode in _MODE_FLAGS.items() if flags[flag]]
     return _parse(checkpoint, name, _Pooling, {"pooling_mode": flagged or "mean"} | values)
 
 

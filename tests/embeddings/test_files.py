@@ -54,6 +54,26 @@ def test_the_flags_of_older_releases(folder):
     assert read(folder).modes == embedder(folder)[1].pooling_mode == ("cls", "mean")
 
 
+def test_a_flag_in_quotes_is_not_taken_for_true(folder):
+    (folder / POOLING).write_text(json.dumps({"pooling_mode_mean_tokens": "true", "pooling_mode_cls_token": "false"}))
+    assert read(folder).modes == ("mean",)
+
+
+def test_an_error_names_the_file_that_was_read(folder):
+    (folder / OWN).unlink()
+    (folder / "sentence_roberta_config.json").write_text('{"max_seq_length": 0}')
+    with pytest.raises(StartupError, match=r"sentence_roberta_config\.json, max_seq_length is 0"):
+        read(folder)
+
+
+def test_a_reranker_in_a_folder_of_its_own_is_refused(tmp_path):
+    save_reranker(tmp_path, "bert", max_length=33)
+    (module,) = json.loads((tmp_path / "modules.json").read_text())
+    (tmp_path / "modules.json").write_text(json.dumps([module | {"path": "0_Transformer"}]))
+    with pytest.raises(StartupError, match="in the folder 0_Transformer"):
+        read(tmp_path)
+
+
 def test_case_length_and_a_default_prompt(folder):
     (folder / OWN).write_text(json.dumps({"max_seq_length": 17, "do_lower_case": True}))
     change(folder, WHOLE, default_prompt_name="query")
@@ -95,6 +115,7 @@ def test_a_query_counts_towards_the_limit_with_each_document(tmp_path):
         (WHOLE, {"model_type": "CrossEncoder"}, "classifier with 9 labels"),
         (WHOLE, {"default_prompt_name": "gone"}, "default_prompt_name 'gone'"),
         (POOLING, {"pooling_mode": "median"}, "pooling_mode is 'median'"),
+        (POOLING, {"pooling_mode_max_tokens": "maybe"}, "pooling_mode_max_tokens is 'maybe'"),
         ("2_Dense/config.json", {"use_residual": True}, "use_residual is True"),
     ],
 )
