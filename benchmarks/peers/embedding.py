@@ -9,7 +9,7 @@ from benchmarks.jobs import Job, Outcome
 from benchmarks.rounds import fastest
 
 # Small batches have less padding, and large ones read the weights less often.
-BATCH_SIZES = (4, 8, 32)
+BATCH_SIZES = (1, 4, 8, 16, 32)
 
 
 class TunedEmbedder:
