@@ -1,6 +1,7 @@
 """The path of a call that embeds or reranks: tokenize, spread over the engines in groups, and join the results."""
 
 import asyncio
+import re
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
@@ -32,6 +33,8 @@ Vectors = NDArray[np.float32]
 _GROUPS_AN_ENGINE, _STEPS_A_GROUP = 2, 4
 _LIGHT_CALL_BYTES = 64 * 1024
 _MAX_REQUEST_ID_LENGTH = 256
+# A long query loses its end once for each document, which can pass what Usage holds.
+_MOST_COUNTED_TOKENS = 2**31 - 1
 
 
 class Stages(Protocol):
@@ -73,7 +76,7 @@ class Pooling:
         """The response lacks only the vectors, which each front writes in its own way, in `value_bytes` a value."""
         response = pb.EmbedResponse()
         with self._call("tandem.embed", request, response, caller) as observation:
-            model = self._check("embeds", "inputs", len(request.inputs))
+            model = self._check("embeds", request)
             width = min(model.truncate_dim or self._width, self._width)
             if request.HasField("dimensions") and not 0 < (width := request.dimensions) <= self._width:
                 raise FieldError("dimensions", f"got {width}; must be 1 to {self._width}")
@@ -85,10 +88,24 @@ class Pooling:
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.float32(1e-12))
         return vectors, response
 
+    async def embed_as_message(self, request: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
+        vectors, response = await self.embed(request, caller)
+
+        def fill() -> None:
+            for vector in vectors:
+                response.embeddings.add(values=vector.tolist())
+
+        # The largest answer has tens of millions of values, and every other call would wait for them.
+        if vectors.nbytes > _LIGHT_CALL_BYTES:
+            await asyncio.to_thread(fill)
+        else:
+            fill()
+        return response
+
     async def rerank(self, request: pb.RerankRequest, caller: Caller) -> pb.RerankResponse:
         response = pb.RerankResponse()
         with self._call("tandem.rerank", request, response, caller) as observation:
-            model = self._check("reranks", "documents", len(request.documents))
+            model = self._check("reranks", request)
             if request.HasField("top_n") and request.top_n < 1:
                 raise FieldError("top_n", f"got {request.top_n}; must be at least 1")
             logits = (await self._run(request, self._reader.for_reranking, 1, response, caller, observation))[:, 0]
@@ -116,10 +133,11 @@ class Pooling:
         finally:
             self._stages.record(observation, outcome, response.usage if outcome is grpc.StatusCode.OK else None, None)
 
-    def _check(self, task: str, field: str, count: int) -> SentenceModel:
+    def _check(self, task: str, request: pb.EmbedRequest | pb.RerankRequest) -> SentenceModel:
         self.require(task)
         assert self._model is not None
-        most = self._settings.max_batch_size
+        field, most = _inputs_field(request), self._settings.max_batch_size
+        count = len(getattr(request, field))
         if not 0 < count <= most:
             raise FieldError(field, f"got {count} {field}; must be 1 to {most}")
         return self._model
@@ -129,6 +147,13 @@ class Pooling:
         if size > most:
             problem = f"got {count} inputs, whose embeddings take {size} bytes; an answer may take {most}"
             raise FieldError("inputs", problem)
+
+    def _size_when_joined(self, request: Any) -> int:
+        """A prompt or a query is sent once, but goes before every text."""
+        assert self._model is not None
+        prompt = max([request.options.prompt, *self._model.prompts.values()], key=len)
+        repeated = len(prompt) + len(getattr(request, "query", ""))
+        return int(request.ByteSize()) + repeated * len(getattr(request, _inputs_field(request)))
 
     async def _run(
         self,
@@ -140,12 +165,12 @@ class Pooling:
         observation: Observation,
     ) -> Vectors:
         info, adapter = self._engines.require_engine(), self._stages.adapter_of(request.model)
-        is_light = request.ByteSize() <= _LIGHT_CALL_BYTES
+        is_light = self._size_when_joined(request) <= _LIGHT_CALL_BYTES
         sentences: Sentences = await self._stages.off_loop(lambda: read(request), is_light=is_light)
         if observation.span:
             observation.span.add_phase("preprocess", time.perf_counter() - observation.started)
         usage, options = response.usage, request.options
-        usage.truncated_tokens = sentences.truncated_tokens
+        usage.truncated_tokens = min(sentences.truncated_tokens, _MOST_COUNTED_TOKENS)
         salt = options.cache_salt if options.HasField("cache_salt") else None
         vectors = np.empty((len(sentences.items), width), np.float32)
         groups = _groups(sentences.items, _STEPS_A_GROUP * int(info.runtime["step_tokens"]))
@@ -163,6 +188,8 @@ class Pooling:
                 relay = self._stages.submit(message, observation, streaming=False)
                 try:
                     answer, _ = await relay.take()
+                except RequestError as error:
+                    raise _in_callers_terms(error, _inputs_field(request), group.start) from None
                 finally:
                     relay.cancel()
                 vectors[group] = decode_tensor(answer.pooled, "pooled")[:, :width]
@@ -177,6 +204,16 @@ class Pooling:
             for worker in workers:
                 worker.cancel()
         return vectors
+
+
+def _inputs_field(request: pb.EmbedRequest | pb.RerankRequest) -> str:
+    return "inputs" if isinstance(request, pb.EmbedRequest) else "documents"
+
+
+def _in_callers_terms(error: RequestError, field: str, first: int) -> RequestError:
+    """An engine counts the inputs of one group, which begins at the caller's `first`."""
+    found = re.fullmatch(r"pooling\.inputs\[(\d+)\]\S*: (.*)", error.message)
+    return FieldError(f"{field}[{first + int(found[1])}]", found[2], error.code) if found else error
 
 
 def _groups(sentences: list[Sentence], tokens: int) -> Iterator[slice]:

@@ -26,6 +26,10 @@ def test_embeddings(embedding, oracle, options):
     embedding.engine.assert_no_leak()
 
 
+def test_a_large_answer_is_whole_and_in_order(embedding):
+    assert_array_equal(embedding.embed(TEXTS[:3] * 100).vectors, np.tile(embedding.embed(TEXTS[:3]).vectors, (100, 1)))
+
+
 def test_usage_says_how_much_was_cut(embedding):
     usage = embedding.embed(["dog " * 100, "the dog"]).usage
     assert (usage.prompt_tokens, usage.truncated_tokens) == (48 + 4, 102 - 48)
@@ -53,6 +57,15 @@ def test_token_ids_run_as_they_are(embedding, oracle):
 def test_fewer_dimensions_keep_unit_length(embedding, oracle):
     expected = oracle.encode(TEXTS[:4], truncate_dim=9, normalize_embeddings=True)
     assert_allclose(embedding.embed(TEXTS[:4], dimensions=9).vectors, expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_an_input_that_an_engine_refuses_has_the_callers_index(tmp_path, served):
+    with served(save_encoder(tmp_path, "bert"), cache_tokens=128, step_tokens=64) as client:
+        with pytest.raises(TandemError, match=r": inputs\[40\]: got 298 tokens, which could never fit") as caught:
+            client.embed(["dog " * 20] * 40 + ["dog " * 296])
+        assert caught.value.field == "inputs[40]"
+        client.engine.assert_no_leak()
 
 
 @pytest.mark.slow
@@ -131,6 +144,17 @@ def test_ranking(reranking, query):
     assert_allclose([each.score for each in results], [expected[each.index] for each in results], atol=1e-5)
     assert sorted(each.text for each in results) == sorted(documents)
     assert reranking.rerank(query, documents, top_n=3).results == results[:3]
+
+
+def test_a_prompt_goes_before_the_query(reranking):
+    expected = reranker(reranking.folder).predict([("a dog", TEXTS[0])], prompt="green Hills ")
+    assert_allclose(reranking.rerank("a dog", TEXTS[:1], prompt="green Hills ").results[0].score, expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_more_cut_tokens_than_usage_can_count(reranking):
+    ranking = reranking.rerank("a " * 540_000, ["dog"] * 4000, max_length=6, top_n=1)
+    assert (ranking.usage.prompt_tokens, ranking.usage.truncated_tokens) == (6 * 4000, 2**31 - 1)
 
 
 def test_equal_documents_keep_their_order(reranking):

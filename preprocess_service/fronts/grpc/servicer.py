@@ -69,10 +69,7 @@ class GenerationServicer(GenerationServiceServicer):
     async def Embed(self, request: EmbedRequest, context: Context) -> EmbedResponse:
         async with failures_as_statuses(context):
             pooling = self._catalog.find(request.model).pooling
-            vectors, response = await pooling.embed(request, self._server.caller(context))
-            for vector in vectors:
-                response.embeddings.add(values=vector.tolist())
-            return response
+            return await pooling.embed_as_message(request, self._server.caller(context))
 
     async def Rerank(self, request: RerankRequest, context: Context) -> RerankResponse:
         async with failures_as_statuses(context):
