@@ -61,8 +61,10 @@ class InternalsIntake:
                 if not -count <= index < count:
                     raise FieldError(f"output.{name}", f"got {index}; must be {-count} to {count - 1}")
         chosen = self._decoder.choose(asked), encoder.choose(asked) if encoder else NOTHING
-        self._check_size(f"output.{_ATTENTIONS if _ATTENTIONS in asked else _STATES}", request, *chosen)
-        return InternalsTask(request, strategy, submission, *chosen)
+        size = self._checked_size(f"output.{_ATTENTIONS if _ATTENTIONS in asked else _STATES}", request, *chosen)
+        task = InternalsTask(request, strategy, submission, *chosen)
+        task.answer_bytes = size
+        return task
 
     def _check_served(self, name: str, request: Request, strategy: Strategy) -> None:
         settings = self._resources.settings
@@ -76,7 +78,7 @@ class InternalsIntake:
             return
         raise FieldError(f"output.{name}", f"is set, but {problem}")
 
-    def _check_size(self, field: str, request: Request, decoder: Chosen, encoder: Chosen) -> None:
+    def _checked_size(self, field: str, request: Request, decoder: Chosen, encoder: Chosen) -> int:
         """By the longest that the outputs may be, so that no request fails after it has been generated."""
         prompt, most = request.prompt, request.lengths.most
         prompt_rows = len(prompt.tokens) + (_CONTROL_TOKENS if self._resources.speech else 0)
@@ -91,3 +93,4 @@ class InternalsIntake:
             remedy = f"set max_new_tokens to {fitting} or less" if fitting else "send a shorter prompt"
             problem = f"with {most} new tokens the answer would take {size(most)} bytes, and it may take"
             raise FieldError(field, f"{problem} {self._max_bytes}; choose fewer layers, or {remedy}")
+        return size(most)

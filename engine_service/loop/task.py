@@ -61,6 +61,8 @@ class Task(Job):
         self.extend: Extend | None = None
         self.started_at: float | None = None
         self.prefilled_at: float | None = None
+        # The most that it will hold for its summary, where that is far more than the request itself.
+        self.answer_bytes = 0
 
     @property
     def may_run_ahead(self) -> bool:

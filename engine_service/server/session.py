@@ -199,6 +199,10 @@ class Session:
             self.report(_failure(submission, error))
 
     def _start(self, submission: Submission, task: Task) -> None:
+        if task.answer_bytes:
+            assert submission.admitted_bytes is not None
+            self._shared.server.admission.reserve(task.answer_bytes)
+            submission.admitted_bytes += task.answer_bytes
         submission.task, submission.preparing, task.claim = task, None, submission.claim
         self._shared.open_tasks += 1
         self._shared.engine.submit(task)

@@ -32,6 +32,12 @@ class Admission:
         self.requests += count
         self._bytes += size
 
+    def reserve(self, size: int) -> None:
+        """More bytes for a request that has entered, and must leave with them. Half is kept for others to enter."""
+        if self.requests > 1 and self._bytes + size > self._max_bytes // 2:
+            raise overloaded(f"This server has no room now for an answer of {size} bytes")
+        self._bytes += size
+
     def leave(self, size: int, count: int = 1) -> None:
         self.requests -= count
         self._bytes -= size

@@ -9,6 +9,7 @@ import transformers
 from numpy.testing import assert_array_equal
 
 from tandem.tensors import encode_tensor
+from tandem.v1.engine_pb2 import ConnectRequest
 from tandem.v1.inputs_pb2 import ProcessorInputs
 from tandem_client import Audio, Client, TandemError
 from tests.support import services, vision
@@ -138,6 +139,22 @@ def test_an_encoder_with_more_layers_or_with_its_result_given(tiny):
 def test_a_layer_that_is_not_there(engine):
     assert "output.output_hidden_states: got 3; must be -3 to 2" in engine.refusal(PROMPT, output_hidden_states=3)
     assert "output.output_attentions: got -3; must be -2 to 1" in engine.refusal(PROMPT, output_attentions=[0, -3])
+
+
+def test_the_answers_in_the_making_take_half_of_what_an_engine_may_hold(engine):
+    # Forty outputs of 250 rows, in two layers of six heads: 17 such answers fit in 2048 MB.
+    options = {"max_new_tokens": 206, "eos_token_id": [], "do_sample": True, "num_return_sequences": 40}
+    large = engine.request(PROMPT, output_attentions=True, **options)
+    # What a cancelled request had reserved is free again.
+    for _ in range(2):
+        call = engine.stub.Connect(ConnectRequest(handle=handle, submit=large) for handle in range(18))
+        try:
+            ended = next(update for message in call for update in message.updates if update.last)
+        finally:
+            call.cancel()
+        assert ended.handle == 17
+        assert "no room now for an answer of 120000000 bytes" in ended.failure.message
+        engine.assert_no_leak()
 
 
 def test_through_both_services_and_under_the_limit(tiny, oracle):
