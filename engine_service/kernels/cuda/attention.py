@@ -341,7 +341,7 @@ def _splits(programs: int, launch: Launch) -> tuple[int, int, int]:
     splits, span = next((each for most, each in _SPLITS.items() if programs <= most), (1, 1024))
     if launch.deterministic:
         # Programs that find no keys still take their time.
-        return _FIXED_SPLITS, _FIXED_SPAN, _FIXED_SPLITS if splits >= _FIXED_SPLITS // 2 else 1
+        return _FIXED_SPLITS, _FIXED_SPAN, _FIXED_SPLITS if 2 * splits >= _FIXED_SPLITS else 1
     return splits, span, splits
 
 

@@ -118,6 +118,8 @@ def scan_kernel(
         slot = tl.load(reads + first)
         is_kept = tl.where(is_cell, slot, -1) >= 0
         state = tl.load(_piece(pool, tables, places, slot, BLOCK_FLOATS) + cells, is_kept, 0.0)
+        # Several warps hold the same cells of a small state, and one of them is about to write this slot.
+        tl.debug_barrier()
         for number in range(count):
             row = x + (first + number) * WIDTH
             q = tl.load(row + query_at, is_key, 0.0).to(tl.float32)

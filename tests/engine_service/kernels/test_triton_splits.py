@@ -55,6 +55,8 @@ def test_a_sequence_takes_as_many_splits_as_its_length_calls_for(window):
 def test_attention_has_the_same_bits_in_any_chunk_or_batch(dtype, case):
     kernels, values = triton_kernels(dtype, deterministic=True), ATTENTION_CASES.get(case, _NARROW)
     steps = [[200, 5]] if case == "encoder" else [[70, 0], [71, 1], [197, 1], [199, 2], [200, 2]]
+    # One program takes the splits of the whole in turn, and a single row has a program for each.
+    assert [paged._splits(programs, kernels._launch)[2] for programs in (200, 1)] == [1, 3]
     (whole,) = run_attention(kernels, [200], [[200]], **values)
     assert torch.equal(run_attention(kernels, [200, steps[-1][1]], steps, **values)[0], whole)
     (expected,) = run_attention(ReferenceKernels(), [200], [[200]], **values)
