@@ -88,8 +88,9 @@ def fit_cache(
     By default it keeps to its part of the memory, if `sharers` engines are about to size their caches.
     """
     free, unit_bytes = free_bytes(device), sum(layout.bytes_for(BLOCK_TOKENS) for layout in layouts)
-    require_memory(step_bytes, free, "the largest step needs", "lower --step-tokens")
-    own, free = free // sharers - step_bytes, free - step_bytes
+    own = free // sharers if settings.cache_tokens is None else free
+    require_memory(step_bytes, own, "the largest step needs", "lower --step-tokens")
+    own, free = own - step_bytes, free - step_bytes
     state_tokens = max(layout.state_tokens for layout in layouts)
     if settings.cache_tokens is not None:
         units = blocks_for(settings.cache_tokens)

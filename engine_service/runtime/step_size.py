@@ -19,8 +19,8 @@ from tandem.settings.engine import EngineSettings
 _STEP_ROWS = {"cpu": 256, "cuda": 2048}
 # The layers run once outside their graph, before it is captured, and each has a pool of memory of its own.
 _LAYER_COPIES = 2
-# A step's logits, the scores and logprobs that selection makes of them, and the logits of the next step.
-_LOGIT_COPIES = 4
+# While a step's logits are made: those of the step before, and the scores and logprobs that selection makes of them.
+_LOGIT_COPIES = 3
 # The graphs of whole decoding steps keep their logits for good: about so many rows between them.
 _RECORDED_LOGIT_ROWS = 200
 
@@ -76,8 +76,10 @@ def largest_step_bytes(checkpoint: Checkpoint, model: Model, kernels: Kernels, s
         if model.pooler:
             return total
         last_hidden = decoder.forward(alone, zeros(1, decoder.width), padding(1))
-        logits = peak_bytes(lambda: decoder.logits(alone, last_hidden.repeat(rows, 1)))
-        return total + _LOGIT_COPIES * logits + logits * _RECORDED_LOGIT_ROWS // rows
+        total += peak_bytes(lambda: decoder.logits(alone, last_hidden.repeat(rows, 1)))
+        # Not from that peak, which a soft cap doubles.
+        row_bytes: int = checkpoint.text_config.vocab_size * torch.float32.itemsize
+        return total + (_LOGIT_COPIES * rows + _RECORDED_LOGIT_ROWS) * row_bytes
     except torch.OutOfMemoryError as error:
         raise StartupError(f"Too little memory for a step of {rows} tokens; lower --step-tokens") from error
 

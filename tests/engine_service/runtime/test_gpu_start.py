@@ -92,8 +92,10 @@ def test_the_cache_takes_its_share_of_what_the_largest_step_leaves(monkeypatch):
     assert cache_bytes(4 * GB, sharers=2) == pytest.approx(0.9 * GB, rel=0.01)
     with pytest.raises(StartupError, match=r"6\.00 GB is free; lower --cache-tokens"):
         cache_bytes(4 * GB, tokens=50_000)
-    with pytest.raises(StartupError, match="lower --step-tokens"):
-        cache_bytes(11 * GB)
+    for step_bytes, sharers in ((11 * GB, 1), (6 * GB, 2)):
+        with pytest.raises(StartupError, match="lower --step-tokens"):
+            cache_bytes(step_bytes, sharers)
+    assert cache_bytes(6 * GB, sharers=2, tokens=1024) == layout.bytes_for(1024)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +120,21 @@ def test_the_largest_step_runs_before_there_is_a_cache(tiny, monkeypatch, name):
 
 
 @torch.inference_mode()
+def test_what_the_head_takes_for_a_moment_is_counted_once(tiny, monkeypatch):
+    kernels = triton_kernels()
+    checkpoint, model = load(tiny("gemma2"), kernels)
+    # So that nothing runs.
+    monkeypatch.setattr(step_size, "kv_layout", mock.Mock(return_value=KVLayout([LayerCache(1, 16)], torch.float32)))
+    monkeypatch.setattr(type(model.decoder), "forward", mock.Mock())
+
+    def kept(head_bytes):
+        monkeypatch.setattr(step_size, "peak_bytes", mock.Mock(side_effect=[0, head_bytes]))
+        return step_size.largest_step_bytes(checkpoint, model, kernels, engine_settings())
+
+    assert kept(2 * GB) - kept(GB) == GB
+
+
+@torch.inference_mode()
 def test_a_layer_of_llama_is_five_kernels_for_one_row(tiny, monkeypatch):
     kernels, tokens, launches = triton_kernels(), [5, 6, 7], Counter()
     checkpoint, model = load(tiny("llama"), kernels)
@@ -136,6 +153,28 @@ def test_a_layer_of_llama_is_five_kernels_for_one_row(tiny, monkeypatch):
     logits = runtime.run_alone(runtime.lane, Prompt(tokens), [1, 2, 3])
     assert launches == {"row_product_kernel": 3 * (2 * 4 + 1), "attention_kernel": 3 * 2}
     assert relative_error(logits.cpu(), Oracle(tiny("llama")).logits(tokens)) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["llama", "mixtral", "qwen3-next"])
+@torch.inference_mode()
+def test_rows_of_padding_harm_no_others(tiny, monkeypatch, name):
+    """As in a graph, which runs more rows than its step has. Their fields are left from a larger step."""
+    kernels, tokens = triton_kernels(), [5, 6, 7, 8, 9]
+    checkpoint, model = load(tiny(name), kernels)
+
+    def padded(layers, buffers):
+        def step(hidden):
+            rows = torch.nn.functional.pad(hidden, (0, 0, 0, 4 - len(hidden)), value=torch.nan)
+            return layers(kernels, rows, buffers.rows(4))[: len(hidden)]
+
+        return step
+
+    monkeypatch.setattr(kernels, "eager_step", padded)
+    runtime = ModelRuntime(checkpoint, model, kernels, engine_settings(eager=True), 1024)
+    logits = runtime.run_alone(runtime.lane, Prompt(tokens), [3, 5])
+    assert relative_error(logits.cpu(), Oracle(tiny(name)).logits(tokens)) < 1e-5
 
 
 class FullGpu:
