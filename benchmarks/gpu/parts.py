@@ -22,19 +22,24 @@ def _tests(name: str, *arguments: str, seconds: float = 240) -> Check:
 _ENGINE = "tests/engine_service"
 _ON_GPU = f"{_ENGINE}/test_on_gpu.py"
 _PARITY = f"{_ON_GPU}::test_float32_gives_the_tokens_of_generate"
+# It reads the GPU's free memory, which the engines of other tests would change meanwhile.
+_MEMORY = f"{_ON_GPU}::test_dynamic_memory_is_taken_and_given_back_at_one_address"
+_ONE_PROCESS = ("-n", "0")
 
 PARTS: dict[str, list[Check]] = {
     "first": [
-        _tests("llama-parity", f"{_PARITY}[llama]", seconds=120),
+        _tests("llama-parity", f"{_PARITY}[llama]", *_ONE_PROCESS, seconds=120),
         _measured("1b", "serve", "1b"),
         _measured("1b-profile", "profile", "1b"),
         _measured("1b-deterministic", "serve", "1b", "deterministic"),
     ],
     "kernels": [
         _tests("kernel-tests", f"{_ENGINE}/kernels", f"{_ENGINE}/device", "-k", "triton", "-m", "slow or not slow"),
+        _tests("memory-test", _MEMORY, *_ONE_PROCESS, seconds=60),
         _tests(
             "engine-tests",
-            *(_ON_GPU, f"{_ENGINE}/weights/schemes/test_serving.py::test_on_a_gpu", "--deselect", _PARITY),
+            *(_ON_GPU, f"{_ENGINE}/weights/schemes/test_serving.py::test_on_a_gpu"),
+            *("--deselect", _PARITY, "--deselect", _MEMORY),
         ),
     ],
     "parity": [_tests("family-parity", _PARITY, seconds=450)],
