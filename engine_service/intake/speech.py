@@ -30,6 +30,10 @@ class SpeechIntake:
             raise FieldError("config.transcription.return_token_timestamps", problem)
         if wanted.temperatures and message.config.temperature not in (0, 1):
             raise FieldError("config.temperature", "cannot be combined with temperatures")
+        options = request.options
+        if options.custom_generate is not None and options.num_beams > 1 and any(wanted.temperatures or ()):
+            problem = "has one above 0, which would take the beams from custom_generate"
+            raise FieldError("config.transcription.temperatures", problem)
         recording = Recording(source, self._speech.window_frames, _seconds(message))
         watcher = self._heads if wanted.return_token_timestamps else None
         return Transcriber(self._speech, request, recording, strategy_for, watcher)

@@ -1,5 +1,7 @@
 """The audio routes on a real model, through the openai package, and checked by its own types."""
 
+import json
+
 import numpy as np
 import openai
 import pytest
@@ -85,6 +87,16 @@ def test_silence_has_no_text(audio, samples):
 
 def test_quiet_speech_is_no_silence(audio, speak):
     assert "today" in audio.transcriptions.create(**upload(speak(SENTENCES[0]) / 100)).text
+
+
+def test_a_plugin_keeps_its_beams_in_a_window_that_fails(audio, speak):
+    groups = {"name": "diverse_beam_search", "arguments": {"num_beam_groups": 2, "diversity_penalty": 1.0}}
+    options = {"custom_generate": json.dumps(groups), "num_beams": 2, "logprob_threshold": 0}
+    clip = upload(speak(SENTENCES[0]))
+    assert "today" in audio.transcriptions.create(**clip, extra_body=options).text
+    with pytest.raises(openai.BadRequestError) as caught:
+        audio.transcriptions.create(**clip, extra_body=options | {"temperatures": "[0, 0.5]"})
+    assert caught.value.param == "temperatures"
 
 
 def test_a_fault_is_named_as_the_form_has_it(audio, speak):

@@ -29,20 +29,15 @@ _TIMED_FORMATS = ("verbose_json", "srt", "vtt")
 _TEXT_FIELDS = ("model", "language", "prompt", "initial_prompt")
 _GRANULARITIES = "timestamp_granularities[]"
 # They apply in place of the model's.
-_DEFAULTS = {
-    "compression_ratio_threshold": 2.4,
-    "logprob_threshold": -1.0,
-    "no_speech_threshold": 0.6,
-    "skip_silence": True,
-}
+_THRESHOLDS = {"compression_ratio_threshold": 2.4, "logprob_threshold": -1.0, "no_speech_threshold": 0.6}
 _TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 
 
 class TranscriptionBody(DecodingBody):
     file: Annotated[Any, WithJsonSchema({"type": "string", "format": "binary"})]
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
-    granularities: list[Literal["segment", "word"]] = Field([], alias=_GRANULARITIES)
-    stream: bool = False
+    granularities: Annotated[list[Literal["segment", "word"]], Field(alias=_GRANULARITIES)] = []
+    stream: Annotated[bool, Field(strict=False)] = False
     prompt: str = Field("", description="Sets initial_prompt.")
     chunking_strategy: Literal["auto"] | None = Field(None, description="Sets split_at_silences.")
     include: Annotated[Any, Refused("verbose_json has each segment's avg_logprob")] = Field(None, alias="include[]")
@@ -66,11 +61,11 @@ def _read_form(form: Mapping[str, Any], task: str | None) -> tuple[Translation, 
     body = validate(TranscriptionBody, _fields(form, task))
     if body.stream and body.response_format not in ("json", "text"):
         raise FieldError("stream", f"cannot be combined with the response_format {body.response_format}")
-    if "word" in body.granularities and body.response_format != "verbose_json":
-        raise FieldError(_GRANULARITIES, "has word, which needs the response_format verbose_json")
     translation = Translation()
     translation.names |= {f"config.transcription.{name}": name for name in TRANSCRIPTION}
     translation.names |= {"config.transcription.translate": "task", "prompt.media[0]": "file"}
+    if form.get("return_timestamps") == "word":
+        translation.names["config.transcription.return_token_timestamps"] = "return_timestamps"
     body.read_config(translation)
     require_one_output(translation, "a transcription has one text")
     for name, option, value in (
@@ -80,6 +75,9 @@ def _read_form(form: Mapping[str, Any], task: str | None) -> tuple[Translation, 
     ):
         if value:
             _set_by_other_name(translation, name, option, value)
+    if translation.request.config.transcription.return_token_timestamps and body.response_format != "verbose_json":
+        field = translation.names["config.transcription.return_token_timestamps"]
+        raise FieldError(field, "asks for word times, which need the response_format verbose_json")
     _add_defaults(translation.request.config)
     translation.request.prompt.media.add(modality=MODALITY_AUDIO, data=upload.file.read())
     return translation, body
@@ -121,15 +119,17 @@ def _transcription(config: GenerationConfig) -> Any:
 
 def _add_defaults(config: GenerationConfig) -> None:
     wanted = _transcription(config)
-    for name, value in _DEFAULTS.items():
+    # A plugin need not give the logprobs that the thresholds read, nor work without the beams that the fallback drops.
+    is_judged = not config.HasField("custom_generate")
+    for name, value in ({"skip_silence": True} | (_THRESHOLDS if is_judged else {})).items():
         if not wanted.HasField(name):
             setattr(wanted, name, value)
     if config.HasField("do_sample") or wanted.temperatures:
         return
-    if config.temperature:
-        config.do_sample = True
-    else:
+    if is_judged and not config.temperature:
         wanted.temperatures[:] = _TEMPERATURES
+    elif config.HasField("temperature"):
+        config.do_sample = config.temperature != 0
 
 
 class _Transcript(Answer):

@@ -131,6 +131,10 @@ def test_transcriptions():
         wanted = (config := front.engine.next().request.config).transcription
         assert (config.do_sample, wanted.temperatures, wanted.skip_silence) == (True, [], False)
         assert (wanted.initial_prompt, wanted.split_at_silences, wanted.use_default_task) == ("12", True, True)
+        assert transcribe(temperature=0, extra_body={"custom_generate": "a", "stream": 0}).text == "a <b>"
+        wanted = (config := front.engine.next().request.config).transcription
+        assert (config.HasField("do_sample"), config.do_sample, wanted.skip_silence) == (True, False, True)
+        assert (wanted.temperatures, wanted.HasField("logprob_threshold")) == ([], False)
         assert transcribe(response_format="srt") == "1\n00:00:00,500 --> 00:01:01,250\na <b>\n"
         assert transcribe(response_format="vtt") == "WEBVTT\n\n00:00:00.500 --> 00:01:01.250\na &lt;b&gt;\n"
         assert transcribe(response_format="verbose_json").segments[0].end == 61.25
@@ -144,6 +148,8 @@ def test_transcriptions():
         for options, param in (
             ({"data": b"not audio"}, "file"),
             ({"timestamp_granularities": ["word"]}, "timestamp_granularities[]"),
+            ({"extra_body": {"return_timestamps": "word"}}, "return_timestamps"),
+            ({"response_format": "vtt", "extra_body": {"return_token_timestamps": True}}, "return_token_timestamps"),
             ({"stream": True, "response_format": "srt"}, "stream"),
             ({"include": ["logprobs"]}, "include[]"),
             ({"prompt": "a", "extra_body": {"initial_prompt": "b"}}, "prompt"),
