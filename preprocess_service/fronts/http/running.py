@@ -147,10 +147,18 @@ async def _follow(
     async with aclosing(stream) as responses:
         async for response in responses:
             prompt.logprobs += response.prompt_logprobs
+            if answer.shared is not None and response.HasField("config"):
+                response = _without_config(response)
             size += response.ByteSize()
             if response.outputs or response.HasField("usage"):
                 await queue.put(Piece(prompt, response, size))
                 size = 0
+
+
+def _without_config(response: GenerateResponse) -> GenerateResponse:
+    """Each prompt's response repeats the options. A message frees a field's memory only when it goes itself."""
+    response.ClearField("config")
+    return GenerateResponse.FromString(response.SerializeToString())
 
 
 async def _send_events(request: web.Request, answer: Answer, pieces: AsyncGenerator[Piece, None]) -> web.StreamResponse:
