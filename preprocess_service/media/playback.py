@@ -1,6 +1,7 @@
 """Decodes a stream of audio as a player would: past damage, across changes of format, and with its gaps in place."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import av
 import numpy as np
@@ -21,6 +22,8 @@ _LEAST_GAP_SECONDS = 0.1
 # In a broadcast stream, a longer jump is a new clock.
 _LONGEST_BROADCAST_GAP_SECONDS = 10
 _MOST_DAMAGED_SHARE = 2 / 3
+# Each search for the next packet of a broadcast stream passes over 64 KiB.
+_MOST_SEARCHES = 1000
 
 
 class MonoTrack:
@@ -92,7 +95,7 @@ def play(container: InputContainer, stream: av.AudioStream, track: MonoTrack, fi
             damaged += 1
             track.add_silence(max(float((packet.duration or 0) * (packet.time_base or 0)), 0))
         for frame in frames or ():
-            if kind in _TIMED_FORMATS and frame.pts is not None:
+            if kind in _TIMED_FORMATS and frame.time is not None:
                 gap = frame.time - origin - track.seconds
                 if _LEAST_GAP_SECONDS < gap <= longest_gap:
                     track.add_silence(gap)
@@ -106,9 +109,18 @@ def play(container: InputContainer, stream: av.AudioStream, track: MonoTrack, fi
 
 def _decoded(
     container: InputContainer, stream: av.AudioStream
-) -> Iterator[tuple[av.Packet, list[av.AudioFrame] | None]]:
-    for packet in container.demux(stream):
+) -> Iterator[tuple["av.Packet[av.AudioStream]", list[av.AudioFrame] | None]]:
+    for packet in _packets(container, stream):
         try:
             yield packet, stream.decode(packet)
         except av.FFmpegError:
             yield packet, None
+
+
+def _packets(container: InputContainer, stream: av.AudioStream) -> Iterator["av.Packet[av.AudioStream]"]:
+    for _ in range(_MOST_SEARCHES):
+        # FFmpeg says "try again" when a search finds no packet.
+        with suppress(BlockingIOError):
+            yield from container.demux(stream)
+            return
+    yield from container.demux(stream)

@@ -101,3 +101,12 @@ def test_damaged_bytes(speech, kind):
 def test_a_bare_stream_that_is_cut_is_refused(speech):
     with refused("prompt.media[0].data", "truncated"):
         heard(speech, clip(AAC)[:5001])
+
+
+@pytest.mark.parametrize(("share", "size"), [(1, 2000), (0.5, 200_000)], ids=["end", "middle"])
+def test_a_broadcast_is_read_past_bytes_that_are_no_packets(speech, share, size):
+    data = clip(TS, seconds=4)
+    at = int(len(data) // 188 * share) * 188
+    seconds, sounds = heard(speech, data[:at] + bytes(size) + data[at:])
+    assert seconds == pytest.approx(4, abs=0.1)
+    assert sounds[10:390].all()
