@@ -45,7 +45,7 @@ class Recording:
 
     def is_silent(self, frames: range) -> bool:
         peaks = self._features[_LOWEST_BANDS:, frames.start : frames.stop].max(axis=0)
-        return np.count_nonzero(peaks > _AUDIBLE) < _FRAMES_OF_A_SOUND
+        return int(np.count_nonzero(peaks > _AUDIBLE)) < _FRAMES_OF_A_SOUND
 
     def pieces(self) -> Iterator[range]:
         """Each fits a window, and ends in the last of the quietest pauses of that window's second half."""

@@ -67,7 +67,7 @@ class Transcriber:
             yield from side_by_side(pieces, self._pieces_at_once(), lambda piece: all(map(self._send, piece)))
         else:
             yield from windows.decode(range(self._recording.frames), request.draws, self._send)
-        output, result = request.output(0), self._latest and self._latest.result
+        output, result = request.output(0), self._latest.result if self._latest else None
         output.delta().language = windows.language or ""
         if result is None:
             output.finish(FinishReason.EOS)

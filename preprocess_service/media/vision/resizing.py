@@ -17,6 +17,8 @@ def without_copies(kind: type) -> type:
     from transformers.image_processing_backends import PilBackend
 
     class ResizesPictures(PilBackend):
+        do_resize: bool
+
         def process_image(self, image: Any, *arguments: Any, **options: Any) -> Any:
             if not isinstance(image, Image.Image) or image.mode != "RGB" or not self.do_resize:
                 return super().process_image(image, *arguments, **options)
