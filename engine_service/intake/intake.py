@@ -5,13 +5,13 @@ import secrets
 from typing import Any
 
 from engine_service.cache.prompt import Adapter, Prompt
+from engine_service.intake.config import OptionReader
 from engine_service.intake.inputs import PromptReader
 from engine_service.intake.internals import InternalsIntake, asks_for_internals
 from engine_service.intake.layout import read_layout
 from engine_service.intake.pooling import accept_pooling
 from engine_service.intake.speech import SpeechIntake
 from engine_service.loop.task import Task
-from engine_service.options.long_lists import OptionReader
 from engine_service.options.options import Mode, Options, OutputOptions
 from engine_service.options.ranges import check_range
 from engine_service.options.resolve import resolve_lengths, resolve_options
@@ -43,7 +43,7 @@ class Intake:
         self, resources: Resources, max_answer_bytes: int = ListenSettings.max_unread_megabytes * 2**20
     ) -> None:
         self._resources, self._prompts = resources, PromptReader(resources)
-        self._speech = resources.speech and SpeechIntake(resources, resources.speech)
+        self._speech = SpeechIntake(resources, resources.speech) if resources.speech else None
         self._internals = InternalsIntake(resources, max_answer_bytes)
         self._options = OptionReader(resources.host.vocab_size, resources.settings)
 

@@ -97,7 +97,9 @@ def _tap(shapes: Shapes, readers: list[Attention], rows: int) -> Tap:
         # numpy's take no memory until they are written.
         return torch.from_numpy(np.zeros(shape, np.float32))
 
-    room = {name: {layer: zeros(*shape) for layer, shape in part.items()} for name, part in shapes.items()}
+    room: dict[str, Any] = {
+        name: {layer: zeros(*shape) for layer, shape in part.items()} for name, part in shapes.items()
+    }
     return Tap(**room, keys={each.cache: zeros(each.cache.kv_heads, rows, each.cache.head_dim) for each in readers})
 
 

@@ -115,5 +115,5 @@ class Rules:
         if size := options.encoder_no_repeat_ngram_size:
             ngrams.append(Ngrams(size, self.source_ids, ids, learns=False))
         dry = Dry(options, pieces, ids) if options.dry_multiplier and options.dry_penalty_last_n else None
-        listed = filter(None, (self._bad_words, self._biases and self._biases.sequences))
+        listed = filter(None, (self._bad_words, self._biases.sequences if self._biases else None))
         return Past(object(), ids, 0, tally, ngrams, dry, {each: each.state_of(ids) for each in listed})

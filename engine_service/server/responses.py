@@ -5,10 +5,10 @@ from itertools import groupby
 from typing import Any
 
 from engine_service.cache.pool import BLOCK_TOKENS
+from engine_service.intake.config import write_options
 from engine_service.intake.media import picture_modalities
 from engine_service.loop.engine import Engine
 from engine_service.loop.task import Report, Summary
-from engine_service.options.long_lists import write_options
 from engine_service.output.stream import Delta, Logprobs
 from tandem.chunks import ChunkMerger
 from tandem.options.codec import write_config

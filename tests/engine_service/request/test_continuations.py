@@ -6,7 +6,8 @@ import pytest
 import torch
 from transformers import SequenceBiasLogitsProcessor
 
-from engine_service.options.long_lists import OptionReader, derive, write_options
+from engine_service.intake.config import OptionReader, write_options
+from engine_service.options.long_lists import derive
 from engine_service.request.continuations import Biases
 from engine_service.request.repeats import Matches
 from engine_service.strategies.drafting import continuation
