@@ -22,6 +22,7 @@ from preprocess_service.pooling import Pooling
 from preprocess_service.prompts.checks import check_range
 from preprocess_service.prompts.preprocessor import Preprocessor
 from preprocess_service.prompts.tool_choice import apply_tool_choice, uses_tools
+from preprocess_service.request_ids import check_request_id
 from tandem.checkpoint import Checkpoint
 from tandem.errors import FieldError, RequestError
 from tandem.security.keys import Caller, scope_inputs
@@ -36,7 +37,6 @@ from tandem.vocabulary import load_vocabulary
 
 T = TypeVar("T")
 
-_MAX_REQUEST_ID_LENGTH = 256
 _LIGHT_PROMPT_BYTES = 64 * 1024
 # As sent. A list of short sequences takes some thirty times as much on its way to the engine.
 _SHARED_COPIES_BYTES = 4 * 2**20
@@ -225,10 +225,7 @@ class Pipeline:
         return await asyncio.get_running_loop().run_in_executor(self._light if is_light else self._heavy, work)
 
     async def _for_engine(self, request: GenerateRequest, request_id: str, caller: Caller) -> EngineRequest:
-        if len(request_id) > _MAX_REQUEST_ID_LENGTH:
-            raise FieldError(
-                "request_id", f"got {len(request_id)} characters; at most {_MAX_REQUEST_ID_LENGTH} are allowed"
-            )
+        check_request_id(request_id)
         if request.WhichOneof("input") is None:
             raise FieldError("prompt", "is not set; a request needs prompt or inputs")
         self._engines.require_engine()

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from preprocess_service.engines.fleet import Engines
 from preprocess_service.engines.relay import Relay
 from preprocess_service.prompts.sentences import Sentence, SentenceReader, Sentences
+from preprocess_service.request_ids import check_request_id
 from tandem.checkpoint import Checkpoint
 from tandem.errors import FieldError, RequestError
 from tandem.security.keys import Caller, scope_inputs
@@ -32,7 +33,6 @@ Vectors = NDArray[np.float32]
 # An engine has the next group at hand when it ends one, and another caller waits for few of them.
 _GROUPS_AN_ENGINE, _STEPS_A_GROUP = 2, 4
 _LIGHT_CALL_BYTES = 64 * 1024
-_MAX_REQUEST_ID_LENGTH = 256
 # A long query loses its end once for each document, which can pass what Usage holds.
 _MOST_COUNTED_TOKENS = 2**31 - 1
 
@@ -118,11 +118,10 @@ class Pooling:
     @contextmanager
     def _call(self, name: str, request: Any, response: Any, caller: Caller) -> Iterator[Observation]:
         server, outcome = self._stages.server, grpc.StatusCode.CANCELLED
-        response.request_id = request.request_id[:_MAX_REQUEST_ID_LENGTH] or uuid.uuid4().hex
+        response.request_id = request.request_id or uuid.uuid4().hex
         observation = Observation(server.observer, name, response.request_id, caller)
         try:
-            if (length := len(request.request_id)) > _MAX_REQUEST_ID_LENGTH:
-                raise FieldError("request_id", f"got {length} characters; at most {_MAX_REQUEST_ID_LENGTH} are allowed")
+            check_request_id(request.request_id)
             caller.count_request()
             with server.admission.place(request.ByteSize()):
                 yield observation
