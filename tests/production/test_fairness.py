@@ -62,6 +62,7 @@ def test_another_key_passes_a_batch_that_fills_the_cache_and_no_token_changes(se
     metrics = by_key(server)
     assert (metrics["generated_tokens_total", "chat"], metrics["waiting_requests", "chat"]) == (100, 0)
     assert metrics["queue_seconds_total", "bulk"] > 0
+    assert metrics["prompt_tokens_total", "bulk"] > metrics["requests_total", "bulk"] == 108
 
 
 def test_a_priority_above_the_keys_is_refused(server):

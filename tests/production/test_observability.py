@@ -129,6 +129,8 @@ def test_the_dashboard_the_autoscaler_and_the_docs_name_real_metrics(watched):
     for text in (*queries, (ROOT / "docker/kubernetes/engine.yaml").read_text()):
         assert set() < set(re.findall(r"tandem_\w+", text)) <= samples
     documented = set(re.findall(r"`(tandem_(?!client)\w+)`", (ROOT / "docs/deployment.md").read_text()))
+    # Those by key have samples only on a server with keys, which test_fairness.py has.
+    documented = {name for name in documented if not name.startswith("tandem_engine_key_")}
     assert documented == {re.sub("_(bucket|sum|count)$", "", name) for name in samples}
 
 

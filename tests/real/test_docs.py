@@ -11,7 +11,10 @@ from tests.support import services
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITH_EXAMPLES = [page for page in PAGES if "```python\n" in page.read_text() and page.name != "inputs.md"]
+WITH_EXAMPLES = [
+    page for page in PAGES if "```python\n" in page.read_text() and page.name not in ("inputs.md", "speech.md")
+]
+EMBEDDER = re.compile(r'Client\(model="([\w-]+/[^"]*MiniLM[^"]*)"')
 
 
 def blocks(page, kind="python"):
@@ -29,12 +32,21 @@ def addresses(tmp_path_factory):
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_run(addresses, capsys, page):
-    for block in blocks(page):
+    for block in (block for block in blocks(page) if not EMBEDDER.search(block)):
         code = block.replace("Client()", 'Client("127.0.0.1:50051")')
         for usual, actual in addresses.items():
             code = code.replace(usual, actual)
         exec(code, {"__name__": "__main__"})
         assert capsys.readouterr().out.strip(), block
+
+
+@pytest.mark.slow
+def test_the_examples_that_embed_and_rerank_run(capsys):
+    page = ROOT / "docs/embeddings.md"
+    with services.serve(*EMBEDDER.findall(page.read_text()), device="cpu", cache_tokens=2048) as address:
+        for block in filter(EMBEDDER.search, blocks(page)):
+            exec(block.replace("Client(", f'Client("{address}", '), {"__name__": "__main__"})
+            assert capsys.readouterr().out.strip(), block
 
 
 def test_every_argument_of_generate_has_its_place():

@@ -30,8 +30,11 @@ def test_every_setting_is_a_flag_and_every_flag_has_a_variable():
     assert flags["preprocess"] == names(PreprocessSettings) | several
     assert flags["serve"] == names(EngineSettings, PreprocessSettings) - NOT_FOR_SERVE | several
     operands = ("prompt", "source", "output")
-    for parameter in (each for command in commands.values() for each in command.params if each.name not in operands):
-        assert parameter.envvar == "TANDEM_" + parameter.opts[0].lstrip("-").replace("-", "_").upper()
+    for name, command in commands.items():
+        for parameter in (each for each in command.params if each.name not in operands):
+            is_called_model = parameter.opts == ["--model"] and name != "loadtest"
+            variable = "CALL_MODEL" if is_called_model else parameter.opts[0].lstrip("-").replace("-", "_").upper()
+            assert parameter.envvar == f"TANDEM_{variable}"
 
 
 @pytest.mark.parametrize("command", ["serve", "preprocess"])

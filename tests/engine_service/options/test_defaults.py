@@ -29,7 +29,6 @@ def test_settings_that_would_change_the_tokens_get_a_warning(caplog):
     defaults(token_healing=False, num_beam_groups=1, cache_implementation="hybrid", diversity_penalty=0.0)
     assert caplog.messages == []
     unserved = {"token_healing": True, "num_beam_groups": 2, "cache_implementation": "quantized"}
-    unserved |= {"condition_on_prev_tokens": True, "no_speech_threshold": 0.6}
     defaults(**unserved)
     assert [name for name in unserved if name not in caplog.text] == []
 

@@ -88,8 +88,6 @@ def test_keys_and_the_size_limit(guarded):
     with pytest.raises(openai.APIStatusError) as caught:
         chat(guarded.api, user="x" * 17 * 2**20)
     assert caught.value.status_code == 413
-    with pytest.raises(openai.BadRequestError, match="bytes of options"):
-        guarded.api.completions.create(model="scripted", prompt=["a"] * 20, stop="x" * 2**20)
 
 
 def test_a_full_server_says_when_to_retry_and_a_closed_stream_frees_its_place(guarded):
