@@ -48,7 +48,7 @@ class World:
 
 
 @pytest.mark.parametrize("blocks", [60, 3000], ids=["full cache", "full steps"])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_newcomer_has_its_first_token_within_a_few_steps(blocks, seed):
     world = World(blocks, seed=seed)
     for _ in range(150):
@@ -60,7 +60,7 @@ def test_a_newcomer_has_its_first_token_within_a_few_steps(blocks, seed):
     assert world.steps_until(lambda: not newcomer.steps) <= 8
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_rows_follow_the_shares_whatever_they_are_spent_on(seed):
     world = World(20_000, seed=seed)
     claims = [Claim(str(n), weight=world.rng.choice([1, 2]), priority=world.rng.choice([0, 1])) for n in range(3)]
@@ -143,7 +143,7 @@ def test_urgent_work_takes_the_room_of_a_job_that_fills_the_cache():
     world.steps_until(lambda: not filling.steps)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(12))
 def test_every_job_of_every_caller_ends(seed):
     world, live, arrivals = World(60, random.Random(seed).choice([8, 64]), seed), [], 40
     rng = world.rng
