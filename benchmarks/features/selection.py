@@ -23,8 +23,8 @@ _CUTS = {"top_p": 0.9, "typical_p": 0.9, "min_p": 0.05}
 
 
 def _running(resources: Resources, options: dict[str, Any]) -> Engine:
-    """Some penalties count generated tokens alone, so greedy sequences generate all of theirs."""
-    generated = 8 if options.get("do_sample") else TOKENS - 8
+    """Prompts are random tokens. `presence_penalty` counts only generated ones, so its sequences generate theirs."""
+    generated = TOKENS - 8 if "presence_penalty" in options else 8
     engine, intake, rng = Engine(resources, lambda _: None), Intake(resources), random.Random(0)
     config: Any = {"max_new_tokens": generated + 400, "eos_token_id": {}, **options}
     tasks = []
