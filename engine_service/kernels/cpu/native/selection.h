@@ -20,8 +20,11 @@ struct Penalties {
 };
 
 inline void penalize(float* scores, int width, const Tallied& tally, const Penalties& penalties) {
+  constexpr int AHEAD = 64;
   const float repetition = penalties.repetition;
   for (int64_t i = 0; i < tally.length; i += 2) {
+    // Tokens come in no order, so the processor cannot guess which score is next.
+    if (i + AHEAD < tally.length) __builtin_prefetch(scores + tally.entries[i + AHEAD], 1);
     int32_t token = tally.entries[i], count = tally.entries[i + 1];
     if (token < 0 || token >= width) continue;
     // Signs come in no order, so a branch on them would be guessed wrong half of the time.
