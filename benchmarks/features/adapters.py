@@ -5,6 +5,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
@@ -17,6 +18,8 @@ from tests.support import services
 from tests.support.adapters import flags, save_adapter
 
 _REQUESTS, _RANK = 16, 16
+# Short, as it is decoding that reads each adapter for one row alone.
+_PROMPTS = [" ".join(text.split()[:4]) for text in islice(cycle(PARAGRAPHS), _REQUESTS)]
 _TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
@@ -37,10 +40,10 @@ def _run(clients: list[Client], new_tokens: int) -> None:
         client.generate(prompt, max_new_tokens=new_tokens, eos_token_id=[], use_cache=False)
 
     with ThreadPoolExecutor(len(clients)) as threads:
-        list(threads.map(generate, clients, PARAGRAPHS))
+        list(threads.map(generate, clients, _PROMPTS))
 
 
-def measure(model: str = LARGER_MODEL, new_tokens: int = 128) -> dict[str, Ratio]:
+def measure(model: str = LARGER_MODEL, new_tokens: int = 24) -> dict[str, Ratio]:
     figures = {}
     with tempfile.TemporaryDirectory() as folder:
         adapters = _save_adapters(model, Path(folder))

@@ -63,7 +63,11 @@ def _remove_unlikely(scores: Tensor, probabilities: Tensor, cutoffs: Tensor, kee
 
 def _min_p(scores: Tensor, shares: list[float], keep: list[int]) -> None:
     probabilities = scores.softmax(-1)
-    _remove_unlikely(scores, probabilities, column_of(shares, scores) * probabilities.amax(-1, keepdim=True), keep)
+    cutoffs = column_of(shares, scores) * probabilities.amax(-1, keepdim=True)
+    if max(keep) > 1:
+        return _remove_unlikely(scores, probabilities, cutoffs, keep)
+    # The likeliest token always reaches its own share.
+    scores.masked_fill_(probabilities < cutoffs, -torch.inf)
 
 
 def _epsilon(scores: Tensor, cutoffs: list[float], keep: list[int]) -> None:
