@@ -16,17 +16,22 @@ _FIXED = {"eos_token_id": [], "use_cache": False}
 
 
 def _round(heavy: Client, light: Client) -> tuple[float, list[float]]:
-    """The seconds of all the work, and until each newcomer's first token."""
-    start, waits = time.perf_counter(), []
+    """The seconds of the batch, and until each newcomer's first token."""
+
+    def run_batch() -> float:
+        start = time.perf_counter()
+        list(heavy.generate_batch(_PROMPTS, max_new_tokens=16, **_FIXED))
+        return time.perf_counter() - start
+
+    waits = []
     with ThreadPoolExecutor(1) as pool:
-        batch = pool.submit(lambda: list(heavy.generate_batch(_PROMPTS, max_new_tokens=16, **_FIXED)))
+        batch = pool.submit(run_batch)
         for _ in range(NEWCOMERS):
             time.sleep(0.7)
             sent = time.perf_counter()
             light.generate("The capital of France is", max_new_tokens=1, **_FIXED)
             waits.append(time.perf_counter() - sent)
-        batch.result()
-    return time.perf_counter() - start, waits
+    return batch.result(), waits
 
 
 def measure() -> dict[str, float | str]:
@@ -39,10 +44,10 @@ def measure() -> dict[str, float | str]:
         rounds = [(_round(heavy, heavy), _round(heavy, light)) for _ in range(FEWEST_ROUNDS)]
     same, other = zip(*rounds, strict=True)
     return {
-        "All the work (s)": statistics.median(seconds for seconds, _ in other),
+        "The batch (s)": statistics.median(seconds for seconds, _ in other),
         "Longest wait for a first token, with the batch's own key (s)": max(max(waits) for _, waits in same),
         "The same, with another key (s)": max(max(waits) for _, waits in other),
-        "Throughput with two keys, against one": Ratio.of(
+        "Its speed when the other key passes it": Ratio.of(
             [each[0] for each in same], [each[0] for each in other]
         ).in_percent,
     }
