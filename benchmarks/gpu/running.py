@@ -15,8 +15,7 @@ import psutil
 from benchmarks.gpu.parts import Check
 from benchmarks.gpu.summary import summary
 from benchmarks.rounds import progress
-
-_REPOSITORY = Path(__file__).parents[2]
+from benchmarks.systems.process import REPOSITORY
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Run:
         environment = os.environ | {"TANDEM_GPU_BENCH": bench, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
         with (folder / "log.txt").open("w") as log:
             command = [sys.executable, *check.command]
-            process = subprocess.Popen(command, cwd=_REPOSITORY, env=environment, stdout=log, stderr=log)
+            process = subprocess.Popen(command, cwd=REPOSITORY, env=environment, stdout=log, stderr=log)
         try:
             return "passed" if process.wait(seconds) == 0 else "failed"
         except subprocess.TimeoutExpired:

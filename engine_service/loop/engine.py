@@ -90,7 +90,7 @@ class Engine:
             sequence.tokens.pop()
         resumed = self._collect()
         if plan is not None and launched is not None:
-            self._advance(plan, started, may_have_ended=bool(resumed))
+            self._advance(plan, started)
             self._hand_out(plan, launched, resumed)
         while self.scheduler.oversized:
             task = self.scheduler.oversized.pop()
@@ -158,11 +158,11 @@ class Engine:
                 resumed.add(task)
         return resumed
 
-    def _advance(self, plan: Plan[Task], started: float, *, may_have_ended: bool) -> None:
+    def _advance(self, plan: Plan[Task], started: float) -> None:
         self.steps += 1
         for chunk in plan.chunks:
             # One that ran ahead may have ended with the token before.
-            if not (may_have_ended and chunk.sequence.is_released):
+            if not chunk.sequence.is_released:
                 chunk.sequence.advance(chunk.end)
         if plan.lane is self.resources.main.lane:
             self.resources.host.load = len(plan.chunks)

@@ -94,28 +94,34 @@ def process(logits: Tensor, items: list[Item], selector: Selector, *, ranked: bo
     return groups
 
 
+def _plain_row(item: Item) -> warping.Row:
+    """As each of its rows is before XTC's draws."""
+    options = item.work.request.options
+    return warping.Row(options, keep=max(len(options.eos_token_id), 1) + 1 if isinstance(item.work, Rank) else 1)
+
+
 def _warp_rows(item: Item) -> list[warping.Row]:
-    work, options = item.work, item.work.request.options
-    keep = max(len(options.eos_token_id), 1) + 1 if isinstance(work, Rank) else 1
-    if not (chance := options.xtc_probability):
-        return [warping.Row(options, keep)] * item.count
-    return [warping.Row(options, keep, work.request.draws.happens(*place, chance)) for place in item.places()]
+    row, draws = _plain_row(item), item.work.request.draws
+    if not (chance := row.options.xtc_probability):
+        return [row] * item.count
+    return [row._replace(excludes_top=draws.happens(*place, chance)) for place in item.places()]
 
 
 def _width(item: Item, vocab_size: int) -> int:
     """It depends on the request alone, so that its sums round alike in any batch."""
     request = item.work.request
-    top_k = _warp_rows(item)[0].top_k
+    top_k = _plain_row(item).top_k
     width = (top_k // _NARROW_STEP + 1) * _NARROW_STEP
     return width if top_k and 4 * width <= vocab_size and not isinstance(request.draws, TorchDraws) else vocab_size
 
 
 def _warp(scores: Tensor, items: list[Item], width: int, selector: Selector) -> list[Group]:
-    rows = [row for item in items for row in _warp_rows(item)]
+    rows_of = {item: _warp_rows(item) for item in items}
+    rows = [row for own in rows_of.values() for row in own]
     whole = Group(items, warping.temper(scores, rows))
     groups = [whole] if width == scores.shape[1] else _narrow(whole, rows, width)
     for group in groups:
-        warping.truncate(group.scores, [row for item in group.items for row in _warp_rows(item)], selector)
+        warping.truncate(group.scores, [row for item in group.items for row in rows_of[item]], selector)
     return groups
 
 

@@ -191,10 +191,12 @@ class Scheduler(Generic[J]):
     def _settle(self, plan: Plan[J], by_lane: dict[Lane, list[J]], held_back: set[Claim]) -> None:
         """Tells the policy who had rows, and who wanted more."""
         done = [share.job for share in plan.shares if share.ends_wait]
-        served: defaultdict[Claim, float] = defaultdict(float)
-        unmet = held_back
+        unmet = set(held_back)
         if len(done) < sum(map(len, by_lane.values())):
-            unmet = unmet | {job.claim for job in set().union(*by_lane.values()).difference(done)}
-        for share in plan.shares if unmet else ():
-            served[share.job.claim] += share.rows * plan.lane.row_cost
+            unmet |= {job.claim for job in set().union(*by_lane.values()).difference(done)}
+        served: defaultdict[Claim, float] = defaultdict(float)
+        # Rows count only while someone wants more.
+        if unmet:
+            for share in plan.shares:
+                served[share.job.claim] += share.rows * plan.lane.row_cost
         self._fairness.settle(served, unmet)

@@ -22,7 +22,7 @@ from tandem.v1 import inputs_pb2 as pb
 from tandem.vocabulary import Vocabulary
 
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
-_SYSTEM_ROLES = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 # About what a template writes around a message or a part, so that a flood of empty ones counts too.
 _MARKUP_CHARACTERS = 32
 _PROBE = "0123456789"
@@ -57,7 +57,7 @@ class Conversation:
         return [index for index, message in enumerate(self.messages) if message.role == "user"]
 
     def from_message(self, start: int) -> "Conversation":
-        system = [message for message in self.messages[:start] if message.role in _SYSTEM_ROLES]
+        system = [message for message in self.messages[:start] if message.role in SYSTEM_ROLES]
         return replace(self, messages=system + self.messages[start:])
 
 

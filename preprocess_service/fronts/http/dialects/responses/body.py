@@ -9,9 +9,9 @@ from preprocess_service.fronts.http.dialects.chat.body import CacheablePart, Ima
 from preprocess_service.fronts.http.dialects.choices import OpenAIBody, PlainFormat, StreamOptions
 from preprocess_service.fronts.http.options import ConversationBody
 from preprocess_service.fronts.http.translation import ToolMode, Translation
+from preprocess_service.prompts.chat import SYSTEM_ROLES
 from tandem.v1.generation_pb2 import GetModelInfoResponse
 
-_SYSTEM_ROLES = ("system", "developer")
 _SEND_THE_HISTORY = "this server stores nothing. Send the earlier input and output items in `input`"
 
 
@@ -201,8 +201,8 @@ def _joins_last_message(translation: Translation, item: Item) -> bool:
     """A template takes a turn's thought, text and calls as one message, and many take only one system message."""
     last = translation.last_message
     if isinstance(item, MessageItem) and item.role != "assistant":
-        is_opening = len(translation.request.prompt.chat.messages) == 1 and last.role in _SYSTEM_ROLES
-        return is_opening and item.role in _SYSTEM_ROLES
+        is_opening = len(translation.request.prompt.chat.messages) == 1 and last.role in SYSTEM_ROLES
+        return is_opening and item.role in SYSTEM_ROLES
     if last.role != "assistant" or isinstance(item, CallOutputItem):
         return False
     if isinstance(item, ReasoningItem):
