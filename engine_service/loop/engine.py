@@ -9,13 +9,14 @@ import gc
 import queue
 import time
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from engine_service.cache.sequence import Sequence
-from engine_service.loop.pictures import Pictures
+from engine_service.loop.parked import Parked
 from engine_service.loop.task import Report, Task
 from engine_service.plugins.checks import check_work
 from engine_service.request.forward import Forward, OutOfCapacity, While
@@ -46,8 +47,7 @@ class Engine:
         self._tasks: set[Task] = set()
         # The tasks that have logits, and wait for tokens to be selected from them.
         self._selecting: dict[Task, Item] = {}
-        self._paused: dict[Task, While] = {}
-        self._pictures = Pictures()
+        self._parked = Parked()
         self._selector = resources.main.kernels.selector
         # The selection that the device is working on.
         self._in_flight: Selection[Task] | None = None
@@ -66,21 +66,21 @@ class Engine:
         self._inbox.put(lambda: setattr(self, "_stopped", True))
 
     def run(self) -> None:
-        with torch.inference_mode():
-            while not self._stopped:
-                if not self._tasks and not self._in_flight:
-                    self._wait()
-                self.step()
-            for task in list(self._tasks):
-                self._pictures.drop(task)
+        try:
+            with torch.inference_mode():
+                while not self._stopped:
+                    if not self._tasks and not self._in_flight:
+                        self._wait()
+                    self.step()
+        finally:
+            # The thread of a picture that was left midway would keep the process from ending.
+            for task in self._tasks:
+                self._parked.drop(task)
 
     def step(self) -> None:
         while not self._inbox.empty():
             self._inbox.get()()
-        for task in [task for task, work in self._paused.items() if not work.holds()]:
-            del self._paused[task]
-            self._start(task)
-        self._pictures.advance(self._flush)
+        self._parked.wake(self._flush)
         ahead, placeheld = self._run_ahead()
         plan, started = self.scheduler.plan(), time.monotonic()
         launched = None if plan is None else self._launch_model(plan, ahead)
@@ -134,12 +134,14 @@ class Engine:
         except torch.AcceleratorError:
             raise
         except MediaError as failure:
-            # The others are planned again.
             owner = next(share.job for share in plan.shares if failure.sequence.belongs_to(share.job.sequences))
+            plan.leave_out(owner)
             if isinstance(failure.error, MediaPending):
-                self._pictures.set_aside(owner, failure.error.work)
+                self._parked.add_for_picture(owner, failure.error.work)
             else:
                 self._fail(owner, failure.error)
+            # A new plan could hold the next request's picture, and so on, while the others never ran.
+            return self._launch_model(plan, ahead) if plan.shares else None
         except Exception as error:
             for share in plan.shares:
                 self._fail(share.job, error)
@@ -219,12 +221,17 @@ class Engine:
             task.want(work.sequences, work.keep)
             self._report_progress(task)
         elif isinstance(work, While):
-            # Out of the scheduler, or it could keep the request that it waits for from having the pool to itself.
-            self.scheduler.remove(task)
-            self._paused[task] = work
+            self._park(task, work)
             self._report_progress(task)
         else:
             self._select(task, Item.of(work))
+
+    def _park(self, task: Task, work: While) -> None:
+        if task.sequences.members:
+            return self._parked.add(task, work.holds, partial(self._resume, task, None))
+        # Out of the scheduler, or it could keep the request that it waits for from having the pool to itself.
+        self.scheduler.remove(task)
+        self._parked.add(task, work.holds, partial(self._start, task))
 
     def _select(self, task: Task, item: Item) -> None:
         task.rest()
@@ -255,8 +262,7 @@ class Engine:
                 task.steps.close()
             self.scheduler.remove(task)
             self._selecting.pop(task, None)
-            self._paused.pop(task, None)
-            self._pictures.drop(task)
+            self._parked.drop(task)
 
     def _report_progress(self, task: Task) -> None:
         if task.request.unsent or task.request.unsent_prompt_logprobs:

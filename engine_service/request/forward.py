@@ -30,7 +30,10 @@ class Forward(Work):
 
 @dataclass(slots=True)
 class While(Work):
-    """Waits for another request's work. The waiting request must hold no sequence. The answer is None."""
+    """Sits out this step, and the next ones while `holds`. The answer is None.
+
+    A request that waits for another's work must hold no sequence, since the other may need the whole cache.
+    """
 
     holds: Callable[[], bool]
 

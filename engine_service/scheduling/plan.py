@@ -67,6 +67,10 @@ class Plan(Generic[J]):
                 self.shares.append(Share(job, before - left, logits, ends_wait))
         return budget - left
 
+    def leave_out(self, job: J) -> None:
+        self.chunks = [chunk for chunk in self.chunks if not chunk.sequence.belongs_to(job.sequences)]
+        self.shares = [share for share in self.shares if share.job is not job]
+
     def _take_next_token(self, job: J) -> bool:
         """The commonest share by far, in a fraction of the time. Returns whether this job's is one."""
         sequence = job.pending[0]

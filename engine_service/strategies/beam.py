@@ -8,10 +8,13 @@ import numpy as np
 
 from engine_service.output.stream import FinishReason, Logprobs
 from engine_service.request.branch import Branch
-from engine_service.request.forward import Logits, OutOfCapacity, Steps
+from engine_service.request.forward import Logits, OutOfCapacity, Steps, While
 from engine_service.request.request import Request
 from engine_service.request.work import Candidate, Rank
 from tandem.errors import FieldError
+
+# Beams that part early leave most of their tokens to be sent at once, which would hold up the other requests.
+_MOST_SENT_A_STEP = 2048
 
 
 @dataclass
@@ -111,6 +114,8 @@ class BeamStream:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._agreed = 0
+        # How many more tokens it may send in this step.
+        self._allowance = _MOST_SENT_A_STEP
 
     def update(self, hypotheses: list[Hypothesis]) -> None:
         first = hypotheses[0]
@@ -122,21 +127,33 @@ class BeamStream:
         certain = sum(
             not self._request.edits_scores or hypothesis.finish_reason is not None for hypothesis in hypotheses
         )
+        self._allowance = _MOST_SENT_A_STEP
         for index in range(min(self._request.options.num_return_sequences, max(certain, 1))):
             self._send(index, first, self._agreed)
 
     def finish(self, hypotheses: list[Hypothesis]) -> None:
+        for _ in self.finish_in_steps(hypotheses):
+            pass
+
+    def finish_in_steps(self, hypotheses: list[Hypothesis]) -> Steps[None]:
+        """As `finish`, but while very many tokens are sent, the other requests go on."""
         if not hypotheses:
             raise FieldError("config", "the logits processors forbid every token")
         best = sorted(hypotheses, key=lambda hypothesis: -hypothesis.score)
         for index, hypothesis in enumerate(best[: self._request.options.num_return_sequences]):
-            self._send(index, hypothesis, len(hypothesis.tokens))
+            while not self._send(index, hypothesis, len(hypothesis.tokens)):
+                yield While(lambda: False)
+                self._allowance = _MOST_SENT_A_STEP
             self._request.output(index).finish(hypothesis.finish_reason or FinishReason.LENGTH, hypothesis.score)
 
-    def _send(self, index: int, hypothesis: Hypothesis, end: int) -> None:
+    def _send(self, index: int, hypothesis: Hypothesis, end: int) -> bool:
+        """Returns whether the allowance lasted to the end."""
         output = self._request.output(index)
-        for at in range(len(output.tokens), end):
+        places = range(len(output.tokens), end)[: self._allowance]
+        self._allowance -= len(places)
+        for at in places:
             output.emit(hypothesis.tokens[at], hypothesis.logprobs[at] if hypothesis.logprobs else None)
+        return len(output.tokens) >= end
 
 
 def beam_search(request: Request) -> Steps[None]:
@@ -147,4 +164,4 @@ def beam_search(request: Request) -> Steps[None]:
             yield from beams.step((yield from request.logits(beams.branches)))
     except OutOfCapacity:
         beams.cut_short(FinishReason.CAPACITY)
-    stream.finish(beams.finished)
+    yield from stream.finish_in_steps(beams.finished)
