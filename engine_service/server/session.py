@@ -26,6 +26,8 @@ from tandem.v1 import engine_pb2 as pb
 _MAX_UNSENT_ANSWERS = 16384
 # Past this a message takes no further answer, since protobuf cannot hold 2 GB.
 _MESSAGE_BYTES = 16 * 2**20
+# Larger answers share one portion of a message, so that the small ones never wait for more than that to be written.
+_SMALL_BYTES = 16 * 2**10
 
 
 @dataclass
@@ -137,12 +139,11 @@ class Session:
         self.changed.clear()
         message = pb.ConnectResponse()
         submissions, self._unsent = self._unsent, []
-        size = 0
-        for at, submission in enumerate(submissions):
-            if size > _MESSAGE_BYTES:
-                self._unsent[:0] = submissions[at:]
-                self.changed.set()
-                break
+        size, passed_over = 0, []
+        for submission in submissions:
+            if size > (PORTION_BYTES if submission.unsent_bytes > _SMALL_BYTES else _MESSAGE_BYTES):
+                passed_over.append(submission)
+                continue
             size += submission.unsent_bytes
             try:
                 self._write_unsent(message, submission)
@@ -151,12 +152,17 @@ class Session:
                 if message.updates and message.updates[-1].handle == submission.handle:
                     del message.updates[-1]
                 if submission.unsent:
-                    submission.unsent = []
+                    submission.unsent, submission.unsent_bytes = [], 0
                     self._unsent.remove(submission)
                 failure = RequestError.from_exception(error)
                 message.updates.add(handle=submission.handle, last=True, failure=failure.to_failure())
                 if self.running.get(submission.handle) is submission:
                     self._abort(submission, failure.code)
+            # What is left for a later message.
+            size -= submission.unsent_bytes
+        if passed_over:
+            self._unsent[:0] = passed_over
+            self.changed.set()
         self._taken.set()
         return message
 

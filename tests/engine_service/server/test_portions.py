@@ -1,7 +1,11 @@
+import asyncio
+from unittest.mock import Mock
+
 from engine_service.loop.task import Report
 from engine_service.output.stream import Delta, FinishReason, Logprobs
 from engine_service.server.portions import PORTION_BYTES, first_portion
 from engine_service.server.responses import estimate_bytes
+from engine_service.server.session import Session, Submission
 from tandem.v1.generation_pb2 import GenerateRequest
 from tests.production import cluster
 from tests.production.calls import stub
@@ -39,3 +43,19 @@ def test_a_large_report_is_cut_and_ends_with_its_summary():
         enumerate(entries)
     )
     assert [(each.text, each.finish_reason) for each in deltas[-2:]] == [(b"", None), (b"text", FinishReason.LENGTH)]
+
+
+def test_a_token_does_not_wait_for_the_logprobs_of_a_whole_batch():
+    shared = Mock(pieces=[b"a"])
+    shared.server.listen.max_unread_megabytes = 128
+    session, scored = Session(shared, Mock()), [Logprobs(0, 0.0, [(0, 0.0)] * 100)] * 200
+    for handle in range(9):
+        submission = session.running[handle] = Submission(session, handle, "", 0, Mock())
+        session.report(Report(submission, [], scored) if handle < 8 else Report(submission, [Delta(0, [0])], []))
+
+    async def handles():
+        return [
+            [update.handle for update in (await session.take()).updates] for _ in iter(session.changed.is_set, False)
+        ]
+
+    assert asyncio.run(handles()) == [[0, 1, 8], [2, 3], [4, 5], [6, 7]]
