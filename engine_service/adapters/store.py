@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+import cachetools
 import grpc
 
 from engine_service.adapters.changes import Change
@@ -36,6 +37,8 @@ Stamp = tuple[tuple[int, ...], ...]
 FOLDER_SLOTS = 256
 _WAIT_SECONDS = 0.02
 _WAITS_A_COLLECTION = 50
+# How long unchanged files are refused without being read again. Not for good, as memory may have been short.
+_REFUSED_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,7 @@ class AdapterFolder:
         # Those that new requests get. The others are outdated or evicted, and stay only for requests that run.
         self._current: dict[str, _Resident] = {}
         self._under_way: dict[tuple[str, Stamp], asyncio.Task[Adapter]] = {}
+        self._faults = cachetools.TTLCache[tuple[str, Stamp], str](FOLDER_SLOTS, _REFUSED_SECONDS)
         # Loads take turns, so one that waits for room is not overtaken.
         self._turn = asyncio.Lock()
         self._thread = ThreadPoolExecutor(1, "adapters")
@@ -111,6 +115,8 @@ class AdapterFolder:
         self._current.pop(name, None)
         if stamp is None:
             return None
+        if (fault := self._faults.get((name, stamp))) is not None:
+            raise _refusal(fault)
         if (load := self._under_way.get((name, stamp))) is None:
             load = self._under_way[name, stamp] = asyncio.create_task(self._load(name, stamp))
             load.add_done_callback(functools.partial(self._forget, name, stamp))
@@ -132,6 +138,8 @@ class AdapterFolder:
         del self._under_way[name, stamp]
         if not load.cancelled() and (error := load.exception()):
             logger.warning("%s", error)
+            if isinstance(error, FieldError):
+                self._faults[name, stamp] = error.problem
 
     async def _load(self, name: str, stamp: Stamp) -> Adapter:
         async with self._turn:
@@ -145,8 +153,7 @@ class AdapterFolder:
                 slot = min(set(self._slots) - {each.slot for each in self._resident})
                 await self._off_loop(self._loader.fill, slot, prepared)
             except Unservable as error:
-                problem = f"the adapter {name!r} cannot be served: {error}"
-                raise FieldError("adapter", problem, grpc.StatusCode.FAILED_PRECONDITION) from None
+                raise _refusal(f"the adapter {name!r} cannot be served: {error}") from None
             resident = self._current[name] = _Resident(name, stamp, slot, prepared.digest, prepared.nbytes)
             self._resident.append(resident)
             self.loads += 1
@@ -192,6 +199,10 @@ class AdapterFolder:
 
     async def _off_loop(self, work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+
+def _refusal(problem: str) -> FieldError:
+    return FieldError("adapter", problem, grpc.StatusCode.FAILED_PRECONDITION)
 
 
 @dataclass(frozen=True)

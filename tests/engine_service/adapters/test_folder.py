@@ -1,18 +1,22 @@
 """--adapter-dir: loading on first use, reloading, eviction, and what is refused."""
 
+import asyncio
 import itertools
 import json
 import os
 import shutil
 import threading
+from unittest.mock import Mock
 
 import grpc
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from engine_service.adapters.settings import Unservable
+from engine_service.adapters.store import AdapterFolder
 from engine_service.resources import load_resources
-from tandem.errors import StartupError
+from tandem.errors import FieldError, StartupError
 from tests.support.adapters import AdaptedOracle, change_settings, save_adapter, save_all
 from tests.support.engines import engine_settings, start_engine
 from tests.support.family_checks import CASES
@@ -149,6 +153,21 @@ def test_settings_as_editors_save_them(engine, folder, made, expected, encoding)
     path = put(made["small"], folder / encoding) / "adapter_config.json"
     path.write_text(path.read_text(), encoding, newline="\r\n")
     assert engine.generate(PROMPT, adapter=encoding, **OPTIONS).token_ids == expected("small")
+
+
+def test_a_faulty_adapter_is_read_again_only_once_it_has_changed(tmp_path, made):
+    own, loader = put(made["small"], tmp_path / "own"), Mock(**{"prepare.side_effect": Unservable("it is faulty")})
+
+    async def ask():
+        store = AdapterFolder(tmp_path, loader, 1, 2**20)
+        for alpha in (1, 100):
+            change_settings(own, lora_alpha=alpha)
+            for _ in range(3):
+                with pytest.raises(FieldError, match="'own' cannot be served: it is faulty"):
+                    await store.get("own")
+
+    asyncio.run(ask())
+    assert loader.prepare.call_count == 2
 
 
 def with_tensors(change):
