@@ -8,6 +8,7 @@ from engine_service.models.base import Stack
 from engine_service.request.request import Request
 from engine_service.request.work import Strategy
 from engine_service.resources import Resources
+from engine_service.speech.controls import Speech
 from engine_service.speech.transcribe import Transcriber
 from tandem.errors import FieldError
 from tandem.v1.outputs_pb2 import OutputOptions
@@ -80,8 +81,10 @@ class InternalsIntake:
 
     def _checked_size(self, field: str, request: Request, decoder: Chosen, encoder: Chosen) -> int:
         """By the longest that the outputs may be, so that no request fails after it has been generated."""
-        prompt, most = request.prompt, request.lengths.most
-        prompt_rows = len(prompt.tokens) + (_CONTROL_TOKENS if self._resources.speech else 0)
+        prompt = request.prompt
+        prompt_rows, most = len(prompt.tokens), request.lengths.most
+        if (speech := self._resources.speech) is not None:
+            prompt_rows, most = _spoken_lengths(speech, request)
         source_rows = len(prompt.source.tokens) if prompt.source else 0
 
         def size(new_tokens: int) -> int:
@@ -94,3 +97,12 @@ class InternalsIntake:
             problem = f"with {most} new tokens the answer would take {size(most)} bytes, and it may take"
             raise FieldError(field, f"{problem} {self._max_bytes}; choose fewer layers, or {remedy}")
         return size(most)
+
+
+def _spoken_lengths(speech: Speech, request: Request) -> tuple[int, int]:
+    """The most that a window's prompt and its output may have. Here max_length counts only the output."""
+    options, context = request.options, request.host.lane.context_length
+    assert options.transcription is not None
+    preamble = speech.preamble(speech.prompt_ids(options.transcription.initial_prompt or ""))
+    rows = min(len(preamble), context // 2) + len(request.prompt.tokens)
+    return rows + _CONTROL_TOKENS, min(options.max_new_tokens or options.max_length or context, context - rows)

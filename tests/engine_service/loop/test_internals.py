@@ -8,13 +8,16 @@ import torch
 import transformers
 from numpy.testing import assert_array_equal
 
+from engine_service.intake.intake import Intake
+from engine_service.loop.engine import Engine
+from engine_service.resources import load_resources
 from tandem.tensors import encode_tensor
-from tandem.v1.engine_pb2 import ConnectRequest
+from tandem.v1.engine_pb2 import ConnectRequest, EngineRequest
 from tandem.v1.inputs_pb2 import ProcessorInputs
 from tandem_client import Audio, Client, TandemError
 from tests.support import services, vision
 from tests.support.adapters import AdaptedOracle, flags, save_adapter
-from tests.support.engines import joined, start_engine, token_inputs
+from tests.support.engines import engine_settings, joined, start_engine, token_inputs
 from tests.support.family_checks import CASES
 from tests.support.oracle import ROUNDING, Oracle
 from tests.support.tiny import GENERIC
@@ -210,6 +213,25 @@ def test_whisper():
     assert_layers(result.hidden_states, found.decoder_hidden_states)
     assert_layers(result.encoder_hidden_states, found.encoder_hidden_states)
     assert_layers(result.cross_attentions, found.cross_attentions, [3])
+
+
+@pytest.mark.slow
+def test_the_size_that_is_reserved_for_whisper_covers_its_answer(monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    resources, reports = load_resources("openai/whisper-tiny", engine_settings(eager=True)), []
+    engine, intake = Engine(resources, reports.extend), Intake(resources)
+    features = {"input_features": encode_tensor(np.zeros((80, 3000), np.float32))}
+    inputs = {"encoder_decoder": {"encoder_multi_modal_data": [{"modality": "MODALITY_AUDIO", "features": features}]}}
+    for words, length in ((0, {"max_length": 5}), (30, {"max_new_tokens": 5}), (400, {"max_new_tokens": 5})):
+        config = {"eos_token_id": {}, "transcription": {"language": "en", "initial_prompt": "fox " * words}, **length}
+        request = EngineRequest(inputs=inputs, config=config, output={"output_hidden_states": {"indexes": [-1]}})
+        task = intake.accept(request, None)
+        engine.submit(task)
+        reports.clear()
+        with torch.inference_mode():
+            while not reports or not (reports[-1].summary or reports[-1].error):
+                engine.step()
+        assert task.answer_bytes == sum(each.values.nbytes for each in reports[-1].summary.internals)
 
 
 @pytest.mark.slow
