@@ -88,6 +88,8 @@ def dictated(text):
     [
         ('root ::= word "s"\nword ::= [a-z]+', "dogs", "dog"),
         (r'root ::= "\u00e9\x41\[" [\u0100-\u0101\-&] "\U0001F525"', "éA[ā🔥", "éA[Ă🔥"),
+        ("root ::= [+--]{3}", "+,-", "+,."),
+        ("root ::= [--/] [a-c-e] [^^-] [x-] [~~&&[/]{2}", ".-a-&[", ".da-&["),
         ('root ::= "a" . "b"', "a\nb", "ab"),
         (
             '\ufeff# Sums.\r\nroot ::= start\r\n\r\nstart ::= "(" start ")" | Start\r\nStart ::= [0-9]\r\n',
