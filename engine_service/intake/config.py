@@ -20,8 +20,10 @@ _LISTS = {
     "Strings": ("values", "strings"),
 }
 _LONG_BYTES = 2048
-# As sent. Expanded, they take about forty times as much.
-_KEPT_BYTES = 3 * 2**20
+# The most that the lists which are remembered take, once expanded.
+_KEPT_BYTES = 96 * 2**20
+# How many times larger a list then is. An id that an automaton follows takes far more, though it be one byte as sent.
+_GROWTH, _BYTES_A_FOLLOWED_ID = 20, 300
 
 
 def write_options(values: dict[str, Any], config: GenerationConfig) -> None:
@@ -36,7 +38,7 @@ class OptionReader:
 
     def __init__(self, vocab_size: int, limits: RequestLimits) -> None:
         self._vocab_size, self._limits = vocab_size, limits
-        self._known = cachetools.LRUCache[bytes, LongList](_KEPT_BYTES, getsizeof=lambda value: len(value.message))
+        self._known = cachetools.LRUCache[bytes, LongList](_KEPT_BYTES, getsizeof=lambda value: value.nbytes)
         self._lock = threading.Lock()
 
     def read(self, config: GenerationConfig) -> dict[str, Any]:
@@ -58,12 +60,13 @@ class OptionReader:
         with self._lock:
             if (found := self._known.get(message)) is not None:
                 return found
-        if what == "sequences":
-            check_count(f"config.{name}", sum(len(each.ids) for each in value.values), "ids", most)
+        followed_ids = sum(len(each.ids) for each in value.values) if what == "sequences" else 0
+        check_count(f"config.{name}", followed_ids, "ids", most)
         found = LongList(read_config(alone)[name])
         check_values({name: found}, self._vocab_size, self._limits)
         found.message, found.derived = message, {}
-        if len(message) <= _KEPT_BYTES:
+        found.nbytes = max(_GROWTH * len(message), _BYTES_A_FOLLOWED_ID * followed_ids)
+        if found.nbytes <= _KEPT_BYTES:
             with self._lock:
                 self._known[message] = found
         return found

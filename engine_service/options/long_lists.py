@@ -10,6 +10,8 @@ class LongList(tuple[Any, ...]):
     # A GenerationConfig that holds only this option, serialized.
     message: bytes
     derived: dict[Callable[..., Any], Any]
+    # About what it takes, with all that is derived from it.
+    nbytes: int
 
 
 def derive(value: tuple[Any, ...], build: Callable[[Any], T]) -> T:

@@ -33,11 +33,7 @@ class Continuations:
         self.singles = np.array(ending.pop(0, ()), np.int64)
         self._ending = {state: np.array(numbers) for state, numbers in ending.items()}
         self._longest = max(depths)
-        # For each state: that of its next shorter end, and the next shorter one at which a sequence lacks one token.
-        self._shorter, self._shorter_match = [0] * len(depths), [0] * len(depths)
-        for (parent, token), state in sorted(self._next.items(), key=lambda edge: depths[edge[1]]):
-            shorter = self._shorter[state] = self.advance(self._shorter[parent], token) if parent else 0
-            self._shorter_match[state] = shorter if shorter in self._ending else self._shorter_match[shorter]
+        self._link(depths)
 
     def state_of(self, history: list[int]) -> int:
         state = 0
@@ -47,7 +43,7 @@ class Continuations:
 
     def advance(self, state: int, token: int) -> int:
         while state and (state, token) not in self._next:
-            state = self._shorter[state]
+            state = self._fallback[state]
         return self._next.get((state, token), 0)
 
     def matches(self, state: int) -> Iterator[NDArray[Any]]:
@@ -56,6 +52,19 @@ class Continuations:
             if state in self._ending:
                 yield self._ending[state]
             state = self._shorter_match[state]
+
+    def _link(self, depths: list[int]) -> None:
+        """For each state: a shorter end to try for a token that it lacks, and the next at which a sequence matches."""
+        self._fallback, self._shorter_match = [0] * len(depths), [0] * len(depths)
+        next_shorter, sole_tokens = [0] * len(depths), dict[int, int | None]()
+        for state, token in self._next:
+            sole_tokens[state] = None if state in sole_tokens else token
+        for (parent, token), state in sorted(self._next.items(), key=lambda edge: depths[edge[1]]):
+            shorter = next_shorter[state] = self.advance(next_shorter[parent], token) if parent else 0
+            self._shorter_match[state] = shorter if shorter in self._ending else self._shorter_match[shorter]
+            # Or each beam that left a long repetition would try every one of its ends.
+            is_futile = (state, sole_tokens.get(shorter)) in self._next
+            self._fallback[state] = self._fallback[shorter] if is_futile else shorter
 
 
 class Biases:

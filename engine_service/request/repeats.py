@@ -3,6 +3,7 @@
 import bisect
 import copy
 import math
+import secrets
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,8 @@ from engine_service.options.options import Options
 
 # A run of tokens is known by its hash, so that a step's cost does not grow with n.
 _MODULUS = 2**127 - 1
-_BASE = 0x2545F4914F6CDD1D9E3779B97F4A7C15
+# Drawn at start, so that whatever the tokens, two runs of n collide with a chance below n / 2**127.
+_BASE = secrets.randbelow(_MODULUS)
 _NO_TOKENS = array("q")
 _LOG_FLOAT32_MAX = math.log(np.finfo(np.float32).max)
 

@@ -8,7 +8,7 @@ from transformers import SequenceBiasLogitsProcessor
 
 from engine_service.intake.config import OptionReader, write_options
 from engine_service.options.long_lists import derive
-from engine_service.request.continuations import Biases
+from engine_service.request.continuations import Biases, Continuations
 from engine_service.request.repeats import Matches
 from engine_service.strategies.drafting import continuation
 from tandem.errors import FieldError
@@ -29,6 +29,28 @@ def test_biases_are_those_of_transformers_to_the_bit(seed):
         assert found.equal(oracle(torch.tensor([history]), torch.zeros(1, 4))[0])
         history.append(token)
         state = biases.sequences.advance(state, token)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_long_repetitive_sequences_match_where_a_search_finds_them(seed):
+    rng = random.Random(seed)
+    sequences = [(*(rng.choices(range(2), k=rng.randint(1, 3)) * 9)[: rng.randint(1, 9)], 2) for _ in range(1 + seed)]
+    automaton, history, state = Continuations(sequences), [], 0
+    for token in (token for ids in rng.choices(sequences, k=200) for token in ids[: rng.randint(1, 10)]):
+        history.append(token)
+        state = automaton.advance(state, token)
+        expected = [number for number, ids in enumerate(sequences) if tuple(history[1 - len(ids) :]) == ids[:-1]]
+        assert sorted(number for found in automaton.matches(state) for number in found) == expected
+
+
+def test_few_lists_are_kept_that_are_small_only_as_they_were_sent():
+    reader = OptionReader(100, RequestLimits())
+    first, *others = (GenerationConfig(bad_words_ids={"values": [{"ids": [n] * 2**16}]}) for n in range(10))
+    kept = reader.read(first)["bad_words_ids"]
+    assert reader.read(first)["bad_words_ids"] is kept
+    for config in others:
+        reader.read(config)
+    assert reader.read(first)["bad_words_ids"] is not kept
 
 
 def test_requests_share_a_long_list_and_what_is_made_of_it():
