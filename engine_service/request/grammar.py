@@ -1,6 +1,9 @@
 """What an output may be: a constraint that llguidance enforces, with any thought before it and tool calls in it."""
 
 import json
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -28,6 +31,10 @@ from tandem.vocabulary import Vocabulary
 
 # The grammars of a layout are made from this field of the caller's request.
 _TOOLS = "prompt.chat.tools"
+# llguidance recurses along a chain of rules, with up to 1.2 kB of stack for each character, and an overflow would end
+# the process. A stack takes memory only where it is used.
+_LEAST_STACK_MEGABYTES, _STACK_BYTES_A_CHARACTER = 8, 4096
+_stack_size_lock = threading.Lock()
 
 
 class Grammar:
@@ -110,11 +117,27 @@ class GrammarCompiler:
             source = _source(constraint)
         except (ValueError, RecursionError) as error:
             raise FieldError(field, str(error)) from error
-        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        stage = Matching(matcher, field, eos_ids)
-        # Reports a faulty grammar now, and builds the lexer's first states away from the batch.
-        stage.forbidden(len(self._tokens.tokens))
-        return stage
+
+        def build() -> Matching:
+            matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+            stage = Matching(matcher, field, eos_ids)
+            # Reports a faulty grammar now, and builds the lexer's first states away from the batch.
+            stage.forbidden(len(self._tokens.tokens))
+            return stage
+
+        return _on_own_stack(build, _LEAST_STACK_MEGABYTES + len(source) * _STACK_BYTES_A_CHARACTER // 2**20)
+
+
+def _on_own_stack(build: Callable[[], Matching], megabytes: int) -> Matching:
+    with ThreadPoolExecutor(1, "grammar") as thread:
+        # The setting is the whole process's, and counts when a thread starts.
+        with _stack_size_lock:
+            usual = threading.stack_size(megabytes * 2**20)
+            try:
+                built = thread.submit(build)
+            finally:
+                threading.stack_size(usual)
+        return built.result()
 
 
 def _source(constraint: Constraint) -> str:

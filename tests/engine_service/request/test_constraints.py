@@ -107,6 +107,16 @@ def test_gbnf_means_what_it_does_in_llama_cpp(llama, gbnf, allowed, forbidden):
     assert results[1].text != forbidden
 
 
+def test_a_long_chain_of_rules_does_not_overflow_the_stack(llama):
+    links = range(5000)
+    lark = "start: r0\n" + "".join(f"r{n}: (((r{n + 1})))\n" for n in links) + 'r5000: "a"'
+    gbnf = "root ::= r0\n" + "".join(f"r{n} ::= r{n + 1}\n" for n in range(15000)) + 'r15000 ::= "a"'
+    references = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}]} for n in links} | {"5000": {"const": 1}}
+    schema = json.dumps({"$ref": "#/$defs/0", "$defs": references})
+    results = llama.all([(PROMPT, {"grammar": lark}), (PROMPT, {"gbnf": gbnf}), (PROMPT, {"json_schema": schema})])
+    assert [result.text for result in results] == ["a", "a", "1"]
+
+
 def test_thousands_of_choices(llama):
     choices = [f"item {number}" for number in range(5000)]
     assert llama.generate(PROMPT, choices=choices, **dictated("item 4321")).text == "item 4321"
