@@ -6,18 +6,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine_service.device.reductions import top_in_order
-from engine_service.device.transfer import rows_at, upload
+from engine_service.device.transfer import upload
 from engine_service.output.scores import alternatives
 from engine_service.output.stream import Logprobs, RatedLogprobs
 from engine_service.sampling.grouping import Group
 from engine_service.sampling.item import Item, Reader
+from engine_service.sampling.row_blocks import by_row_blocks
 
 
 class GroupLogprobs:
     """For the rows of a group that asked: the log-probabilities of some of their columns, and the likeliest."""
 
     def __init__(self, group: Group, logits: Tensor, columns: Tensor) -> None:
-        # These must be read before `of` is called.
+        # These must be read before `of` is called. None may refer to `self`: the cycle would keep the step's logits.
         self.readers: list[Reader] = []
         self._rows: dict[int, tuple[NDArray[Any], list[tuple[int, float]]]] = {}
         self._ratings: dict[int, NDArray[Any]] = {}
@@ -45,8 +46,8 @@ class GroupLogprobs:
     def _rate(self, item: Item, span: slice, scores: Tensor, columns: Tensor) -> None:
         options = item.work.request.options
         untempered = scores * options.temperature if options.samples else scores
-        ratings = untempered.log_softmax(-1).gather(1, columns)
-        self.readers.append(Reader([item], lambda rows: self._ratings.update(enumerate(rows, span.start)), (ratings,)))
+        ratings, kept = untempered.log_softmax(-1).gather(1, columns), self._ratings
+        self.readers.append(Reader([item], lambda rows: kept.update(enumerate(rows, span.start)), (ratings,)))
 
     def _launch(self, group: Group, logits: Tensor, columns: Tensor, *, processed: bool) -> None:
         items, rows, batch_rows, counts = [], list[int](), list[int](), []
@@ -61,15 +62,21 @@ class GroupLogprobs:
             return
         asking = upload(rows, logits)
         if processed:
-            logprobs, places = group.scores[asking].log_softmax(-1), columns[asking]
+            source, source_rows, places = group.scores, asking, columns[asking]
         else:
-            logprobs, places = rows_at(logits, batch_rows).log_softmax(-1), group.token_at(columns)[asking]
-        values, likeliest = top_in_order(logprobs, max(counts))
+            source, source_rows, places = logits, upload(batch_rows, logits), group.token_at(columns)[asking]
+
+        def read(block: slice) -> tuple[Tensor, ...]:
+            logprobs = source[source_rows[block]].log_softmax(-1)
+            return logprobs.gather(1, places[block]), *top_in_order(logprobs, max(counts))
+
+        taken, values, likeliest = by_row_blocks(read, len(rows), source)
         if processed and group.tokens is not None:
             likeliest = group.tokens[asking].gather(1, likeliest)
+        kept = self._rows
 
         def keep(own: NDArray[Any], top_values: NDArray[Any], top_tokens: NDArray[Any]) -> None:
             for at, (row, count) in enumerate(zip(rows, counts, strict=True)):
-                self._rows[row] = own[at], alternatives(top_values[at], top_tokens[at], count)
+                kept[row] = own[at], alternatives(top_values[at], top_tokens[at], count)
 
-        self.readers.append(Reader(items, keep, (logprobs.gather(1, places), values, likeliest)))
+        self.readers.append(Reader(items, keep, (taken, values, likeliest)))

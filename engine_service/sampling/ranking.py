@@ -22,6 +22,7 @@ from engine_service.sampling.choosing import no_token
 from engine_service.sampling.grouping import Group, process
 from engine_service.sampling.item import Item, Reader, join_logits
 from engine_service.sampling.logprobs import GroupLogprobs
+from engine_service.sampling.row_blocks import by_row_blocks
 
 # transformers scores the beams that its first step lacks with this.
 _ABSENT_BEAM = -1e9
@@ -41,7 +42,8 @@ def _rank(group: Group, logits: Tensor) -> list[Reader]:
         drawn = [_race(item.work, group.scores[span], width) for item, span in group.spans()]
         keys, columns = (torch.cat(parts) for parts in zip(*drawn, strict=True))
     else:
-        keys, columns = top_in_order(group.scores, width)
+        scores = group.scores
+        keys, columns = by_row_blocks(lambda rows: top_in_order(scores[rows], width), len(scores), scores)
     logprobs = GroupLogprobs(group, logits, columns)
 
     def answer(key_array: NDArray[Any], scores: NDArray[Any], tokens: NDArray[Any]) -> None:
@@ -72,8 +74,8 @@ def _best_places(keys: NDArray[Any], tokens: NDArray[Any], count: int) -> list[t
     width, costs = keys.shape[1], -keys.ravel()
     places = np.arange(len(costs))
     if len(costs) > 16 * count:
-        # Only what can be among them is sorted.
-        places = places[~(costs > np.partition(costs, count - 1)[count - 1])]
+        # Only what can be among them is sorted, and nothing that is forbidden.
+        places = places[~(costs > np.partition(costs, count - 1)[count - 1]) & (costs != np.inf)]
     order = np.lexsort((tokens.ravel()[places], places // width, costs[places]))
     return [divmod(place, width) for place in places[order[:count]].tolist()]
 

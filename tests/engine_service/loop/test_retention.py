@@ -16,7 +16,8 @@ from tests.support.engines import engine_settings, token_inputs
     [{}, {"do_sample": True, "num_return_sequences": 2}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 3}],
     ids=["greedy", "forks", "beams", "lookup"],
 )
-def test_running_requests_keep_no_old_logits(tiny, monkeypatch, mode):
+@pytest.mark.parametrize("logprobs", [None, 2])
+def test_running_requests_keep_no_old_logits(tiny, monkeypatch, mode, logprobs):
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     resources = load_resources(str(tiny("llama")), engine_settings())
     runner, made = resources.main.runners[resources.main.lane], []
@@ -32,7 +33,9 @@ def test_running_requests_keep_no_old_logits(tiny, monkeypatch, mode):
     config = {"max_new_tokens": 100, "eos_token_id": {}, **mode}
     with torch.inference_mode():
         for number in range(10):
-            request = engine_pb2.EngineRequest(inputs=token_inputs([40 + number, 41]), config=config)
+            request = engine_pb2.EngineRequest(
+                inputs=token_inputs([40 + number, 41]), config=config, output={"logprobs": logprobs}
+            )
             engine.submit(intake.accept(request, number))
             engine.step()
     assert len(engine.scheduler.running) == len(made) == 10

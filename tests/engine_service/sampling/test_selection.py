@@ -1,7 +1,10 @@
 """A request's tokens do not depend on what else is selected with it."""
 
 import pytest
+import torch
 
+from engine_service.device.reductions import top_in_order
+from engine_service.sampling.row_blocks import by_row_blocks
 from tests.support.engines import start_engine
 
 PROMPT = [40, 41, 42]
@@ -32,3 +35,15 @@ def test_ties_go_to_the_lower_id_in_any_batch(tiny, name):
         for result in (engine.all([narrow])[0], engine.all([wide, narrow])[1]):
             assert [output.token_ids for output in result.outputs] == [[0, 0, 0], [0, 0, 1], [0, 0, 2]]
             assert [[other.id for other in entry.top] for entry in result.logprobs] == [[0, 1]] * 3
+
+
+def test_a_large_batch_is_read_in_blocks_with_the_same_result():
+    scores, blocks = torch.randn(21, 2**16, generator=torch.Generator().manual_seed(0)), []
+
+    def likeliest(rows):
+        blocks.append(len(scores[rows]))
+        return top_in_order(scores[rows].log_softmax(-1), 5)
+
+    found = by_row_blocks(likeliest, len(scores), scores)
+    assert blocks == [8, 8, 5]
+    assert all(map(torch.equal, found, likeliest(slice(None))))
