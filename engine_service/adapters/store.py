@@ -8,7 +8,7 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -93,7 +93,7 @@ class AdapterFolder:
         # Those that new requests get. The others are outdated or evicted, and stay only for requests that run.
         self._current: dict[str, _Resident] = {}
         self._under_way: dict[tuple[str, Stamp], asyncio.Task[Adapter]] = {}
-        self._faults = cachetools.TTLCache[tuple[str, Stamp], str](FOLDER_SLOTS, _REFUSED_SECONDS)
+        self._faults: MutableMapping[tuple[str, Stamp], str] = cachetools.TTLCache(FOLDER_SLOTS, _REFUSED_SECONDS)
         # Loads take turns, so one that waits for room is not overtaken.
         self._turn = asyncio.Lock()
         self._thread = ThreadPoolExecutor(1, "adapters")

@@ -128,6 +128,8 @@ class ModelDrafter(Drafter):
         context_left = host.draft_lane.context_length - taken
         most = min(room, options.num_assistant_tokens, context_left)
         for _ in range(worthwhile_length(self._acceptance.chance, host, most, host.draft_cost)):
+            if not self._sequences:
+                yield from self._open(branches, prompt)
             sequences = [self._caught_up(branch, prompt) for branch in branches]
             guesses = yield Likeliest((yield Forward(sequences)))
             for branch, (token, _) in zip(branches, guesses, strict=True):
@@ -142,17 +144,23 @@ class ModelDrafter(Drafter):
         for branch in self._sequences.keys() - set(branches):
             self._sequences.pop(branch).release()
 
-    def _caught_up(self, branch: Branch, prompt: Prompt) -> Sequence:
-        """The branch's sequence in the draft model, holding its tokens and its draft so far."""
+    def _open(self, branches: list[Branch], prompt: Prompt) -> Steps[None]:
+        """One sequence reads the prompt and the others fork, or each would hash all of it to find its blocks."""
         lane = self._request.host.draft_lane
         assert lane is not None
-        if branch not in self._sequences:
-            self._sequences[branch] = self._request.sequences.open(lane, prompt)
-        sequence, wanted = self._sequences[branch], prompt.tokens + branch.tokens + self._drafts[branch]
-        same = min(len(sequence.tokens), len(wanted))
-        while sequence.tokens[:same] != wanted[:same]:
+        first = self._sequences[branches[0]] = self._request.sequences.open(lane, prompt)
+        if len(branches) > 1:
+            yield Forward([first])
+            self._sequences |= {branch: first.fork() for branch in branches[1:]}
+
+    def _caught_up(self, branch: Branch, prompt: Prompt) -> Sequence:
+        """The branch's sequence in the draft model, holding its tokens and its draft so far."""
+        sequence, wanted = self._sequences[branch], branch.tokens + self._drafts[branch]
+        held = sequence.tokens[len(prompt.tokens) :]
+        same = min(len(held), len(wanted))
+        while held[:same] != wanted[:same]:
             same -= 1
-        sequence.truncate(same)
+        sequence.truncate(len(prompt.tokens) + same)
         sequence.tokens += wanted[same:]
         sequence.drafted = len(self._drafts[branch])
         return sequence

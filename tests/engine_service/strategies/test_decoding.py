@@ -244,3 +244,14 @@ def test_bart_honours_its_forced_bos_and_its_start_token(tiny, tmp_path):
         result = same_as_oracle(engine, Oracle(model))
         assert (result.token_ids[0], result.token_ids[-1], len(result.token_ids)) == (BOS, EOS, 8)
         assert engine.generate(PROMPT, choices=["fox"]).text == "fox"
+
+
+@pytest.mark.parametrize("name", ["gemma2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("t5", "lfm2"))])
+def test_the_outputs_of_one_request_share_the_drafts_prompt(tiny, name):
+    prompt = list(range(5, 75))
+    options = {"do_sample": True, "top_k": 1, "num_return_sequences": 3, "max_new_tokens": 30, "eos_token_id": []}
+    with start_engine(tiny(name), assistant_model=str(tiny(name))) as engine:
+        drafted = engine.generate(prompt, use_assistant=True, assistant_confidence_threshold=0.0, **options)
+        assert drafted.outputs == engine.generate(prompt, **options).outputs
+        assert drafted.usage.accepted_tokens == drafted.usage.drafted_tokens > 0
+        engine.assert_no_leak()
