@@ -15,13 +15,13 @@ from preprocess_service.metrics import FrontMetrics, MetricsPage, relay_metrics,
 from preprocess_service.workers import Workers, engines_of
 from tandem.errors import StartupError
 from tandem.serving.children import Children, Life, Parent, run_child
+from tandem.serving.parsing import Parser
 from tandem.serving.server import Server, Sharing, stop_on_signals
 from tandem.settings.listen import ListenSettings
 from tandem.settings.models import ModelPlan, plan_models
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.telemetry.logs import start_logging
 from tandem.telemetry.metrics import publish
-from tandem.v1.generation_pb2_grpc import add_GenerationServiceServicer_to_server
 
 _SERVICE_NAME = "tandem.v1.GenerationService"
 
@@ -67,7 +67,8 @@ def _run_worker(
 
 
 async def _make_server(listen: ListenSettings, settings: PreprocessSettings, sharing: Sharing) -> Server:
-    return Server(_SERVICE_NAME, "tandem-preprocess", listen, settings.max_requests, sharing)
+    parser = Parser(settings.max_prompt_length)
+    return Server(_SERVICE_NAME, "tandem-preprocess", listen, settings.max_requests, sharing, parser)
 
 
 class _Service:
@@ -105,8 +106,7 @@ class _Service:
             if metrics:
                 self._page.add(partial(metrics.read, engines.in_use), own_label | self._label(plan))
         catalog = Catalog(self._models)
-        servicer = GenerationServicer(catalog, self._settings.max_batch_size)
-        add_GenerationServiceServicer_to_server(servicer, self.server.grpc)
+        GenerationServicer(catalog, self._settings.max_batch_size).add_to_server()
         if self._settings.http_port is not None:
             self._application = Routes(catalog, self._settings).application()
         if self.server.metrics_address:
@@ -166,8 +166,6 @@ class _Service:
         await self.server.stop()
         if self._http:
             await self._http.stop()
-        for model in self._models:
-            model.pipeline.close()
 
     def _open_http(self) -> HttpServer | None:
         return None if self._settings.http_port is None else HttpServer(self.server, self._settings.http_port)

@@ -1,15 +1,14 @@
 """The path of a request, whichever front it came through: admit, preprocess, submit, relay."""
 
-import asyncio
 import secrets
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, nullcontext
-from typing import TypeVar
+from contextlib import ExitStack, aclosing, nullcontext
+from functools import partial
 
 import grpc
+from google.protobuf.message import Message
 
 from preprocess_service.answers.parser import AnswerParser
 from preprocess_service.answers.planner import AnswerPlanner
@@ -19,7 +18,7 @@ from preprocess_service.engines.fleet import Engines
 from preprocess_service.engines.relay import Relay, RelayLimits
 from preprocess_service.metrics import FrontMetrics
 from preprocess_service.pooling import Pooling
-from preprocess_service.prompts.checks import check_range
+from preprocess_service.prompts.checks import read_in_range
 from preprocess_service.prompts.preprocessor import Preprocessor
 from preprocess_service.prompts.tool_choice import apply_tool_choice, uses_tools
 from preprocess_service.request_ids import check_request_id
@@ -27,6 +26,7 @@ from tandem.checkpoint import Checkpoint
 from tandem.errors import FieldError, RequestError
 from tandem.security.keys import Caller, scope_inputs
 from tandem.serving.server import Server
+from tandem.serving.threads import LIGHT_BYTES, off_loop
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.telemetry.observing import Observation
 from tandem.v1.engine_pb2 import EngineRequest
@@ -35,9 +35,6 @@ from tandem.v1.inputs_pb2 import ProcessorInputs, Prompt
 from tandem.v1.outputs_pb2 import GenerateResponse, Usage
 from tandem.vocabulary import load_vocabulary
 
-T = TypeVar("T")
-
-_LIGHT_PROMPT_BYTES = 64 * 1024
 # As sent. A list of short sequences takes some thirty times as much on its way to the engine.
 _SHARED_COPIES_BYTES = 4 * 2**20
 
@@ -63,13 +60,6 @@ class Pipeline:
         self._preprocessor = Preprocessor(checkpoint, tokenizer, self.vocabulary, settings, server.listen)
         self.pooling = Pooling(checkpoint, tokenizer, settings, engines, self)
         self._planner = AnswerPlanner(self._preprocessor.conventions, self.vocabulary)
-        # Two pools, so that an ordinary prompt never queues behind a video or a book.
-        self._light = ThreadPoolExecutor(2, "light")
-        self._heavy = ThreadPoolExecutor(thread_name_prefix="heavy")
-
-    def close(self) -> None:
-        for pool in (self._light, self._heavy):
-            pool.shutdown(wait=False, cancel_futures=True)
 
     def identify(self, authorization: str | None, traceparent: str | None = None) -> Caller:
         """Takes the values of those two headers. Raises UNAUTHENTICATED."""
@@ -99,34 +89,34 @@ class Pipeline:
         return max(1, min(size, copies, self._settings.batch_concurrency, self.server.admission.room // 2))
 
     async def preprocess(self, prompt: Prompt, caller: Caller) -> ProcessorInputs:
-        with self.server.admission.place(prompt.ByteSize()):
+        with self._place(prompt, caller):
             return await self._preprocess(prompt, "prompt", caller)
 
     async def tokenize(
         self, request: GenerateRequest, caller: Caller, *, add_generation_prompt: bool = True
     ) -> list[int]:
         """The ids that `stream` would run. They need no engine, and may pass the context."""
-        with self.server.admission.place(request.ByteSize()):
+        with self._place(request, caller):
             if uses_tools(request):
-                await self._choose_tools(request)
+                await self._choose_tools(request, caller)
             prompt = request.prompt
-            return await self.off_loop(
+            return await off_loop(
                 lambda: self._preprocessor.tokenize(prompt, caller, add_generation_prompt=add_generation_prompt),
+                caller,
                 is_light=_is_light(prompt),
             )
 
-    async def detokenize(self, request: DetokenizeRequest) -> str:
-        most = self._settings.max_prompt_length
-        if len(request.token_ids) > most:
-            raise FieldError("token_ids", f"got {len(request.token_ids)} ids; at most {most} are allowed")
+    async def detokenize(self, request: DetokenizeRequest, caller: Caller) -> str:
+        ids, most = request.token_ids, self._settings.max_prompt_length
+        if len(ids) > most:
+            raise FieldError("token_ids", f"got {len(ids)} ids; at most {most} are allowed")
 
         def work() -> str:
-            ids = list(request.token_ids)
-            check_range(ids, len(self.vocabulary.pieces), "token_ids")
-            return detokenize(self.vocabulary, ids, keep_special_tokens=request.keep_special_tokens)
+            read = read_in_range(ids, len(self.vocabulary.pieces), "token_ids")
+            return detokenize(self.vocabulary, read, keep_special_tokens=request.keep_special_tokens)
 
-        with self.server.admission.place(request.ByteSize()):
-            return await self.off_loop(work, is_light=len(request.token_ids) <= _LIGHT_PROMPT_BYTES)
+        with self._place(request, caller):
+            return await off_loop(work, caller, is_light=len(ids) <= LIGHT_BYTES)
 
     async def generate(self, request: GenerateRequest, caller: Caller, *, admitted: bool = False) -> GenerateResponse:
         async with aclosing(self.stream(request, caller, streaming=False, admitted=admitted)) as responses:
@@ -154,10 +144,10 @@ class Pipeline:
         try:
             self.pooling.require("generates")
             caller.count_request()
-            with nullcontext() if admitted else self.server.admission.place(request.ByteSize()):
-                use = await self._choose_tools(request) if uses_tools(request) else None
+            with nullcontext() if admitted else self._place(request, caller):
+                use = await self._choose_tools(request, caller) if uses_tools(request) else None
                 engine_request = await self._for_engine(request, request_id, caller)
-                parser = await self._plan(engine_request, request.prompt, use)
+                parser = await self._plan(engine_request, request.prompt, use, caller)
                 if on_inputs:
                     on_inputs(engine_request.inputs)
                 relay = self.submit(engine_request, observation, streaming)
@@ -181,15 +171,21 @@ class Pipeline:
                 relay.cancel()
             self.record(observation, outcome, usage, relay)
 
-    async def _choose_tools(self, request: GenerateRequest) -> ToolUse | None:
-        calls, most = self._preprocessor.conventions.calls, self._settings.max_prompt_length
-        return await self.off_loop(lambda: apply_tool_choice(request, calls, most), is_light=_is_light(request.prompt))
+    def _place(self, request: Message, caller: Caller) -> ExitStack:
+        return self.server.admission.place(request.ByteSize(), key=caller.label)
 
-    async def _plan(self, request: EngineRequest, prompt: Prompt, use: ToolUse | None) -> AnswerParser | None:
+    async def _choose_tools(self, request: GenerateRequest, caller: Caller) -> ToolUse | None:
+        choose = partial(
+            apply_tool_choice, request, self._preprocessor.conventions.calls, self._settings.max_prompt_length
+        )
+        return await off_loop(choose, caller, is_light=_is_light(request.prompt))
+
+    async def _plan(
+        self, request: EngineRequest, prompt: Prompt, use: ToolUse | None, caller: Caller
+    ) -> AnswerParser | None:
         """Only the grammar of tools can take long."""
-        if use is None:
-            return self._planner.plan(request, prompt.chat, use)
-        return await self.off_loop(lambda: self._planner.plan(request, prompt.chat, use), is_light=_is_light(prompt))
+        plan = partial(self._planner.plan, request, prompt.chat, use)
+        return plan() if use is None else await off_loop(plan, caller, is_light=_is_light(prompt))
 
     def submit(self, request: EngineRequest, observation: Observation, streaming: bool) -> Relay:
         if observation.span:
@@ -217,12 +213,9 @@ class Pipeline:
         observation.end(outcome, **facts)
 
     async def _preprocess(self, prompt: Prompt, field: str, caller: Caller) -> ProcessorInputs:
-        return await self.off_loop(
-            lambda: self._preprocessor.process(prompt, field, caller), is_light=_is_light(prompt)
+        return await off_loop(
+            lambda: self._preprocessor.process(prompt, field, caller), caller, is_light=_is_light(prompt)
         )
-
-    async def off_loop(self, work: Callable[[], T], *, is_light: bool) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._light if is_light else self._heavy, work)
 
     async def _for_engine(self, request: GenerateRequest, request_id: str, caller: Caller) -> EngineRequest:
         check_request_id(request_id)
@@ -259,4 +252,4 @@ def _is_light(prompt: Prompt) -> bool:
         return False
     if any(part.HasField("media") for message in messages for part in message.parts):
         return False
-    return prompt.ByteSize() <= _LIGHT_PROMPT_BYTES
+    return prompt.ByteSize() <= LIGHT_BYTES

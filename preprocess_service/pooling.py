@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -21,6 +21,7 @@ from tandem.errors import FieldError, RequestError
 from tandem.security.keys import Caller, scope_inputs
 from tandem.sentence_files import Normalize, SentenceModel, read_sentence_model
 from tandem.serving.server import Server
+from tandem.serving.threads import LIGHT_BYTES, off_loop
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.telemetry.observing import Observation
 from tandem.tensors import decode_tensor
@@ -32,7 +33,6 @@ Vectors = NDArray[np.float32]
 
 # An engine has the next group at hand when it ends one, and another caller waits for few of them.
 _GROUPS_AN_ENGINE, _STEPS_A_GROUP = 2, 4
-_LIGHT_CALL_BYTES = 64 * 1024
 # A long query loses its end once for each document, which can pass what Usage holds.
 _MOST_COUNTED_TOKENS = 2**31 - 1
 
@@ -43,8 +43,6 @@ class Stages(Protocol):
     server: Server
 
     def adapter_of(self, name: str) -> str: ...
-
-    def off_loop(self, work: Callable[[], Any], *, is_light: bool) -> Awaitable[Any]: ...
 
     def submit(self, request: EngineRequest, observation: Observation, streaming: bool) -> Relay: ...
 
@@ -96,8 +94,8 @@ class Pooling:
                 response.embeddings.add(values=vector.tolist())
 
         # The largest answer has tens of millions of values, and every other call would wait for them.
-        if vectors.nbytes > _LIGHT_CALL_BYTES:
-            await asyncio.to_thread(fill)
+        if vectors.nbytes > LIGHT_BYTES:
+            await off_loop(fill, caller)
         else:
             fill()
         return response
@@ -123,7 +121,7 @@ class Pooling:
         try:
             check_request_id(request.request_id)
             caller.count_request()
-            with server.admission.place(request.ByteSize()):
+            with server.admission.place(request.ByteSize(), key=caller.label):
                 yield observation
             outcome = grpc.StatusCode.OK
         except Exception as error:
@@ -164,8 +162,8 @@ class Pooling:
         observation: Observation,
     ) -> Vectors:
         info, adapter = self._engines.require_engine(), self._stages.adapter_of(request.model)
-        is_light = self._size_when_joined(request) <= _LIGHT_CALL_BYTES
-        sentences: Sentences = await self._stages.off_loop(lambda: read(request), is_light=is_light)
+        is_light = self._size_when_joined(request) <= LIGHT_BYTES
+        sentences = await off_loop(lambda: read(request), caller, is_light=is_light)
         if observation.span:
             observation.span.add_phase("preprocess", time.perf_counter() - observation.started)
         usage, options = response.usage, request.options
@@ -180,6 +178,8 @@ class Pooling:
                     request_id=response.request_id, traceparent=caller.traceparent, sender=caller.as_sender()
                 )
                 message.adapter, message.pooling.unpooled_tokens = adapter, sentences.unpooled_tokens
+                if request.HasField("priority"):
+                    message.config.priority = request.priority
                 for ids, types in sentences.items[group]:
                     given = {"prompt_token_ids": ids, "token_type_ids": types, "cache_salt": salt}
                     message.pooling.inputs.add(decoder_only=given)
@@ -211,6 +211,8 @@ def _inputs_field(request: pb.EmbedRequest | pb.RerankRequest) -> str:
 
 def _in_callers_terms(error: RequestError, field: str, first: int) -> RequestError:
     """An engine counts the inputs of one group, which begins at the caller's `first`."""
+    if error.message.startswith(priority := "config.priority: "):
+        return FieldError("priority", error.message.removeprefix(priority), error.code)
     found = re.fullmatch(r"pooling\.inputs\[(\d+)\]\S*: (.*)", error.message)
     return FieldError(f"{field}[{first + int(found[1])}]", found[2], error.code) if found else error
 

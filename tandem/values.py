@@ -1,6 +1,7 @@
 """Checks and converts plain values. Arrays of numpy and torch are recognised without importing torch."""
 
 import json
+import reprlib
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, Protocol
@@ -9,6 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 _INT32 = range(-(2**31), 2**31)
+_SHOWN_CHARACTERS = 80
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlist = _BRIEF.maxtuple = _BRIEF.maxdict = _SHOWN_CHARACTERS // 3
+_BRIEF.maxstring = _BRIEF.maxlong = _BRIEF.maxother = 3 * _SHOWN_CHARACTERS
 
 
 class Array(Protocol):
@@ -32,8 +37,13 @@ def is_int(value: object) -> bool:
     return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
+def shown(value: object) -> str:
+    """Its beginning, for a message. `repr` would spend seconds on a large one, while no other thread can run."""
+    return _BRIEF.repr(value)[:_SHOWN_CHARACTERS]
+
+
 def wrong_type(name: str, value: object, allowed: str) -> TypeError:
-    return TypeError(f"{name} must be {allowed}; got {type(value).__name__} {repr(value)[:80]}")
+    return TypeError(f"{name} must be {allowed}; got {type(value).__name__} {shown(value)}")
 
 
 def to_numpy(value: Any) -> NDArray[Any]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from benchmarks.cost.options import KNOWN_PAIRS, LIMITS, LONGEST_PROMPT, OPTIONS, Fields, Size, request_with
+from benchmarks.cost.servers import VOCAB_SIZE
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.v1 import generation_pb2 as pb
 from tandem.v1.embeddings_pb2 import EmbedRequest, RerankRequest
@@ -65,7 +66,21 @@ def _prompts(size: Size) -> Call:
 def _empty_messages(size: Size) -> Call:
     # Messages that follow one another are merged, and so their lists are joined.
     some = pb.GenerateRequest(prompt={"chat": {"messages": [{}] * 1000}}).SerializeToString()
-    return Call("Generate", some * size.of(10_000))
+    return Call("Generate", some * size.of(100_000))
+
+
+def _many_ids(size: Size) -> Call:
+    some = pb.GenerateRequest(prompt={"tokens": {"ids": [5] * 10**6}}).SerializeToString()
+    return Call("Generate", some * size.of(250))
+
+
+def _large_file(size: Size) -> Call:
+    """A small picture, with as much after its end as a message can hold."""
+    return _shown(image_file(Image.new("RGB", (64, 64))) + size.random.randbytes(size.of(250_000_000)), 0)
+
+
+def _longest_ids(size: Size) -> list[int]:
+    return size.random.choices(range(300, VOCAB_SIZE), k=size.of(_SETTINGS.max_prompt_length))
 
 
 def _turns(size: Size) -> list[Fields]:
@@ -113,10 +128,13 @@ OTHERS = [
     Case("prompts with bad words", _prompts),
     Case("long text, cut", lambda size: _cut("text", _prose(size))),
     Case("one long word, cut", lambda size: _cut("text", "a" * size.of(_SETTINGS.max_prompt_length))),
+    Case("long ids, cut", lambda size: _cut("tokens", {"ids": _longest_ids(size)})),
+    Case("JSON of ids, cut", lambda size: _post(_COMPLETIONS, prompt=_longest_ids(size), truncate_to=9, max_tokens=1)),
     Case("long chat, cut", lambda size: _cut("chat", {"messages": _turns(size)})),
     Case("/tokenize", lambda size: _post("/tokenize", prompt=_prose(size))),
     Case("/detokenize", lambda size: _post("/detokenize", tokens=[300] * size.of(_SETTINGS.max_prompt_length))),
     _refusable("empty messages", _empty_messages),
+    _refusable("message of ids", _many_ids),
     _refusable("JSON of numbers", lambda size: _post(_COMPLETIONS, prompt=[1] * size.of(10**7))),
     _refusable("JSON of fractions", lambda size: _post(_COMPLETIONS, prompt=[0.5] * size.of(10**7))),
     _refusable("JSON of arrays", lambda size: _post(_COMPLETIONS, prompt="a", bad_words_ids=[[1]] * size.of(990_000))),
@@ -128,6 +146,7 @@ OTHERS = [
     _refusable("chat of many turns", lambda size: _post("/v1/chat/completions", messages=_turns(size))),
     _refusable("response of many turns", lambda size: _post("/v1/responses", input=_turns(size))),
     _refusable("message of many turns", lambda size: _post("/v1/messages", messages=_turns(size), max_tokens=1)),
+    Case("large file", _large_file, "gemma"),
     Case("large PNG", partial(_picture, "RGB"), "gemma"),
     Case("large PNG with alpha", partial(_picture, "RGBA"), "qwen"),
     Case("enlarged picture", partial(_enlarged, 2**21, is_video=False), "qwen"),

@@ -1,5 +1,6 @@
 """Turns tokens, and the bytes that the engine makes of them, into text."""
 
+import io
 from codecs import utf_8_decode
 from collections.abc import Iterable
 
@@ -9,10 +10,17 @@ from tandem.vocabulary import Vocabulary
 
 def detokenize(vocabulary: Vocabulary, token_ids: Iterable[int], *, keep_special_tokens: bool) -> str:
     skipped = frozenset() if keep_special_tokens else vocabulary.special_ids
-    data = b"".join([vocabulary.pieces[token] for token in token_ids if token not in skipped])
+    data = join_pieces(vocabulary.pieces[token] for token in token_ids if token not in skipped)
     if vocabulary.strips_leading_space:
         data = data.removeprefix(b" ")
     return data.decode(errors="replace")
+
+
+def join_pieces(pieces: Iterable[bytes]) -> bytes:
+    """`bytes.join` would take 80 bytes for each piece."""
+    joined = io.BytesIO()
+    joined.writelines(pieces)
+    return joined.getvalue()
 
 
 class StreamDecoder:

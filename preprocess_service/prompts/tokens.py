@@ -1,10 +1,11 @@
 """A prompt as tokens, and the ways to cut one."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 
-from preprocess_service.prompts.checks import Room, check_range
+from preprocess_service.prompts.checks import Room, read_in_range
 from tandem.errors import FieldError
 from tandem.v1 import inputs_pb2 as pb
 
@@ -87,22 +88,19 @@ class TokenReader:
         if count > self.max_length:
             raise FieldError(f"{field}.ids", f"got {count} ids; at most {self.max_length} are allowed, even if cut")
 
-        def column(name: str, values: Sequence[int]) -> list[int]:
+        def column(name: str, values: Sequence[int], end: int) -> list[int]:
             if len(values) not in (0, count):
                 raise FieldError(f"{field}.{name}", f"got {len(values)} values; must be none, or one an id ({count})")
-            return list(values)
+            return read_in_range(values, end, f"{field}.{name}")
 
-        ids = list(prompt.ids)
-        mask = column("attention_mask", prompt.attention_mask)
-        positions = column("position_ids", prompt.position_ids)
-        types = column("token_type_ids", prompt.token_type_ids)
-        check_range(ids, self.vocab_size, f"{field}.ids")
-        check_range(mask, 2, f"{field}.attention_mask")
-        check_range(types, self.type_vocab_size, f"{field}.token_type_ids")
-        if mask and positions:
+        ids = column("ids", prompt.ids, self.vocab_size)
+        mask = column("attention_mask", prompt.attention_mask, 2)
+        types = column("token_type_ids", prompt.token_type_ids, self.type_vocab_size)
+        given: Sequence[int] = prompt.position_ids
+        if mask and len(given) == count:
             # Padding often has the position -1, and is never run.
-            positions = [position * kept for position, kept in zip(positions, mask, strict=True)]
-        check_range(positions, self.context_length, f"{field}.position_ids")
+            given = array("i", (position * kept for position, kept in zip(given, mask, strict=True)))
+        positions = column("position_ids", given, self.context_length)
         if mask:
             if not any(mask):
                 raise FieldError(f"{field}.attention_mask", "is all 0; a prompt needs at least 1 token")

@@ -80,11 +80,11 @@ _BY_TYPE = {
     "Strings": _Codec(lambda message: tuple(message.values), lambda strings: {"values": strings}),
     "TokenSequences": _Codec(
         lambda message: tuple(tuple(each.ids) for each in message.values),
-        lambda sequences: {"values": [{"ids": ids} for ids in sequences]},
+        lambda sequences: {"values": ({"ids": ids} for ids in sequences)},
     ),
     "SequenceBiases": _Codec(
         lambda message: tuple((tuple(each.ids), each.bias) for each in message.values),
-        lambda pairs: {"values": [{"ids": ids, "bias": bias} for ids, bias in pairs]},
+        lambda pairs: {"values": ({"ids": ids, "bias": bias} for ids, bias in pairs)},
     ),
     "DecayPenalty": _Codec(
         lambda message: (message.start_index, message.decay_factor),

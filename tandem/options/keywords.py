@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tandem.options.codec import TYPES
 from tandem.options.table import Constraint, Ids, PluginCall, Transcription
-from tandem.values import is_int, to_bool, to_float, to_ids, to_int, to_json, to_list, to_str, wrong_type
+from tandem.values import is_int, shown, to_bool, to_float, to_ids, to_int, to_json, to_list, to_str, wrong_type
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,13 @@ def set_keyword(values: dict[str, Any], keyword: str, value: Any) -> None:
 
 
 def set_json_keyword(values: dict[str, Any], keyword: str, value: Any) -> None:
+    set_keyword(values, keyword, as_numbers(value) if KEYWORDS[keyword].holds_numbers else value)
+
+
+def as_numbers(value: Any) -> Any:
     """As in protobuf's JSON, a number may be quoted, and an integer may have a point."""
-    set_keyword(values, keyword, _as_numbers(value) if KEYWORDS[keyword].holds_numbers else value)
-
-
-def _as_numbers(value: Any) -> Any:
     if isinstance(value, list):
-        return [_as_numbers(each) for each in value]
+        return [as_numbers(each) for each in value]
     if isinstance(value, bool):
         return float(value)
     if isinstance(value, str):
@@ -102,7 +102,7 @@ def _decay(value: Any, name: str) -> tuple[int, float]:
 
 def _early_stopping(value: Any, name: str) -> bool | str:
     if not isinstance(value, bool | str) or value not in (True, False, "never"):
-        raise ValueError(f'{name} must be True, False or "never"; got {value!r:.80}')
+        raise ValueError(f'{name} must be True, False or "never"; got {shown(value)}')
     return value
 
 
@@ -134,7 +134,7 @@ def _schema(value: Any, name: str) -> str:
 
 def _translates(task: Any, name: str) -> bool:
     if task not in ("transcribe", "translate"):
-        raise ValueError(f'{name} must be "transcribe" or "translate"; got {task!r:.80}')
+        raise ValueError(f'{name} must be "transcribe" or "translate"; got {shown(task)}')
     return bool(task == "translate")
 
 

@@ -34,6 +34,11 @@ class Caller(NamedTuple):
     rate_limit: RateLimit | None = None
 
     @property
+    def id(self) -> str:
+        """The same for all the calls that have one share of the server."""
+        return self.label or self.connection
+
+    @property
     def has_terms(self) -> bool:
         return bool(self.label) and (self.terms.are_stated or self.terms != Terms())
 
@@ -43,8 +48,8 @@ class Caller(NamedTuple):
             self.rate_limit.take()
 
     def as_sender(self) -> Sender:
-        terms, identity = self.terms, self.label or self.connection
-        return Sender(id=identity, name=terms.name or self.label, weight=terms.weight, max_priority=terms.max_priority)
+        terms = self.terms
+        return Sender(id=self.id, name=terms.name or self.label, weight=terms.weight, max_priority=terms.max_priority)
 
     def scoped(self, salt: str | None) -> str | None:
         """A cache salt that no caller with another key can produce."""

@@ -15,10 +15,11 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tandem.errors import StartupError
-from tandem.security.guard import Guard, abort, identify
 from tandem.security.keys import ApiKeys, Caller, read_keys_with_terms
 from tandem.security.tls import server_tls
 from tandem.serving.admission import Admission
+from tandem.serving.guard import Guard, abort, caller_of
+from tandem.serving.parsing import Parser
 from tandem.settings.listen import ListenSettings
 from tandem.telemetry.metrics import serve_metrics
 from tandem.telemetry.observing import Observer
@@ -52,17 +53,19 @@ class Server:
         listen: ListenSettings,
         max_requests: int,
         sharing: Sharing = Sharing.ALONE,
+        parser: Parser | None = None,
     ) -> None:
-        self.listen, self.sharing = listen, sharing
+        self.listen, self.sharing, self.parser = listen, sharing, parser or Parser()
         # What `open_socket` has taken, by flag.
         self.other_ports: dict[str, int] = {}
         self.keys = ApiKeys(read_keys_with_terms(listen.api_key or (), listen.api_key_file, "--api-key"))
         self.tls = server_tls(listen.tls_cert, listen.tls_key, listen.tls_client_ca)
         self.admission = Admission(max_requests, listen.max_held_megabytes)
         self.observer = Observer(short_name, listen)
+        self.guard = Guard(service_name, self.keys, self.parser, self.observer.results)
         self.grpc = grpc.aio.server(
             options=server_options(listen.max_message_megabytes * 2**20, shares_port=sharing is not Sharing.ALONE),
-            interceptors=[Guard(service_name, self.keys, self.observer.results)],
+            interceptors=[self.guard],
         )
         self._service_name = service_name
         self._health = health.aio.HealthServicer()
@@ -78,7 +81,7 @@ class Server:
             self._warn_of_exposure()
 
     def caller(self, context: Context) -> Caller:
-        return identify(self.keys, context.invocation_metadata())._replace(connection=context.peer())
+        return caller_of(self.keys, context)
 
     def open_socket(self, port: int, flag: str) -> socket.socket:
         """Listens on another port of the same host."""

@@ -30,6 +30,11 @@ def test_a_large_answer_is_whole_and_in_order(embedding):
     assert_array_equal(embedding.embed(TEXTS[:3] * 100).vectors, np.tile(embedding.embed(TEXTS[:3]).vectors, (100, 1)))
 
 
+def test_a_priority_changes_no_bit(embedding, reranking):
+    assert_array_equal(embedding.embed(TEXTS, priority=-2).vectors, embedding.embed(TEXTS).vectors)
+    assert reranking.rerank("dog", TEXTS, priority=2).results == reranking.rerank("dog", TEXTS).results
+
+
 def test_usage_says_how_much_was_cut(embedding):
     usage = embedding.embed(["dog " * 100, "the dog"]).usage
     assert (usage.prompt_tokens, usage.truncated_tokens) == (48 + 4, 102 - 48)
@@ -103,6 +108,7 @@ def test_info(embedding, reranking):
         ("a", {"dimensions": 0}, "dimensions: got 0"),
         ("a", {"max_length": 2}, "options.max_length: got 2; must be 3 to 300"),
         ("a", {"max_length": 301}, "options.max_length: got 301"),
+        ("a", {"priority": 6}, ": priority: got 6"),
         ("a", {"request_id": "x" * 257}, "request_id: got 257"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

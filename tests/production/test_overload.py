@@ -5,8 +5,9 @@ import queue
 import grpc
 import pytest
 
+from preprocess_service.fronts.grpc.batches import UnparsedBatch
 from tandem.v1.engine_pb2 import ConnectRequest
-from tandem.v1.generation_pb2 import GenerateBatchRequest, GetModelInfoRequest
+from tandem.v1.generation_pb2 import GenerateBatchRequest, GenerateBatchResponse, GenerateRequest, GetModelInfoRequest
 from tandem_client import Client, TandemError
 from tests.preprocess_service.helpers import fails, refused
 from tests.production import cluster
@@ -198,3 +199,20 @@ def test_long_prompts_and_wide_beams_neither_starve_nor_are_starved(narrow_steps
     prompts = {f"prompt {at}": engine_request(1, prompt) for at in range(12)}
     first = {"decoder": engine_request(20), "beams": engine_request(4, **beams)}
     assert set(first) <= set(finishing_order(narrow_steps, first | prompts)[:7])
+
+
+def test_the_limits_on_a_request_hold_for_each_member_of_a_batch_alone(llama, narrow_steps):
+    def member(parts):
+        # A string that is given again replaces itself, and counts as a part each time.
+        data = request(2).SerializeToString() + GenerateRequest(request_id="a").SerializeToString() * parts
+        return UnparsedBatch(requests=[data]).SerializeToString()
+
+    broken = UnparsedBatch(requests=[b"\xff"]).SerializeToString()
+    with cluster.front(llama, narrow_steps) as front, services.channel(front) as channel:
+        call = channel.unary_stream(
+            "/tandem.v1.GenerationService/GenerateBatch", None, GenerateBatchResponse.FromString
+        )
+        replies = sorted(call(member(1_100_000) * 2 + member(2_000_001) + broken), key=lambda reply: reply.index)
+    assert [reply.response.usage.generated_tokens for reply in replies] == [2, 2, 0, 0]
+    assert "more than 2000000 nested" in replies[2].failure.message
+    assert "is not this method's message" in replies[3].failure.message

@@ -25,6 +25,7 @@ class _SharedOptions(TypedDict, total=False):
     normalize: bool | None
     cache_salt: str | None
     request_id: str | None
+    priority: int | None
     timeout: float | None
 
 

@@ -1,7 +1,7 @@
 """Reads a JSON body into its model. No field is of the wrong type, none goes unread, and a fault names its field."""
 
 import json
-import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
@@ -16,18 +16,16 @@ from pydantic import (
     WithJsonSchema,
     model_validator,
 )
-from pydantic_core import CoreSchema, ErrorDetails, core_schema, from_json
+from pydantic_core import CoreSchema, ErrorDetails, core_schema
 
+from preprocess_service.fronts.http.parsing import parse_json
 from tandem.errors import FieldError
+from tandem.options.keywords import as_numbers
+from tandem.values import shown
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Body")
 Json = dict[str, Any]
-
-# Parsed, each of these takes far more memory than its few bytes. Numbers take less, and prompts have many.
-_MAX_STRUCTURES = 1_000_000
-_MAX_VALUES = 20_000_000
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class Body(BaseModel):
@@ -56,10 +54,10 @@ class OneOf:
 
         def choose(value: Any) -> str:
             if isinstance(value, dict):
-                return untyped if value.get("type") is None else f"type {value['type']!r:.80}"
+                return untyped if value.get("type") is None else f"type {shown(value['type'])}"
             if isinstance(value, list):
                 return "an array"
-            return "a string" if isinstance(value, str) else f"the value {value!r:.80}"
+            return "a string" if isinstance(value, str) else f"the value {shown(value)}"
 
         return core_schema.tagged_union_schema(choices, choose, serialization=core_schema.simple_ser_schema("any"))
 
@@ -110,13 +108,7 @@ Ignored = Annotated[Any, WithJsonSchema({"description": "Accepted, and not used:
 
 
 def parse_body(model: type[B], data: bytes) -> B:
-    _check_size(data)
-    try:
-        # This reader takes no NaN, no half of a character, and nothing nested over 200 deep.
-        value = from_json(data.decode(json.detect_encoding(data)), allow_inf_nan=False)
-    except ValueError as error:
-        raise FieldError("body", f"is not valid JSON: {error}") from None
-    return validate(model, value)
+    return validate(model, parse_json(data))
 
 
 def validate(model: type[B], value: Any) -> B:
@@ -126,20 +118,23 @@ def validate(model: type[B], value: Any) -> B:
         raise _as_field_error(error.errors(include_url=False)[0]) from None
 
 
-def _check_size(data: bytes) -> None:
-    if sum(map(data.count, (b'"', b"[", b"{", b","))) <= _MAX_STRUCTURES:
-        return
-    bare, strings = _STRING.subn(b"", data, _MAX_STRUCTURES + 1)
-    if strings + bare.count(b"[") + bare.count(b"{") > _MAX_STRUCTURES:
-        raise FieldError("body", f"has more than {_MAX_STRUCTURES} strings, arrays and objects")
-    if bare.count(b",") > _MAX_VALUES:
-        raise FieldError("body", f"has more than {_MAX_VALUES} values")
+def read_ids(given: Any, most: int, field: str) -> Iterator[int]:
+    """For a list that may have millions. pydantic or protobuf would read it while no other thread can run."""
+    if not isinstance(given, list):
+        raise FieldError(field, f"got {shown(given)}; must be an array of token ids")
+    if len(given) > most:
+        raise FieldError(field, f"got {len(given)} ids; at most {most} are allowed")
+    for each in given:
+        token = each if isinstance(each, int) else as_numbers(each)
+        if type(token) is not int or not 0 <= token < 2**31:
+            raise FieldError(field, f"holds {shown(each)}, which is not a token id")
+        yield token
 
 
 def _as_field_error(fault: ErrorDetails) -> FieldError:
     kind, steps, context = fault["type"], fault["loc"], fault.get("ctx", {})
     path = [step for step in steps if " " not in str(step)]
-    got = f"got {fault['input']!r:.80}"
+    got = f"got {shown(fault['input'])}"
     if kind == "missing":
         problem = "is missing"
     elif kind == "extra_forbidden":

@@ -15,6 +15,7 @@ from preprocess_service.fronts.http.bodies import B, Json, parse_body
 from preprocess_service.pipeline import Pipeline
 from tandem.errors import FieldError, RequestError, first_line
 from tandem.security.keys import Caller
+from tandem.serving import threads
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.v1.generation_pb2 import GetModelInfoResponse
 from tandem.vocabulary import Vocabulary
@@ -22,7 +23,7 @@ from tandem.vocabulary import Vocabulary
 T = TypeVar("T")
 
 # Work on less than this takes less time than a hand-over to a thread.
-_LIGHT_BYTES = 4096
+_TRIVIAL_BYTES = 4096
 _UPLOAD_CHECK_SECONDS = 0.1
 _UPLOAD_SILENCE_SECONDS = 30
 # A trickle would otherwise hold its place for ever.
@@ -62,21 +63,21 @@ class Front:
         return caller._replace(connection=str(request.get_extra_info("peername")))
 
     async def read_json(
-        self, request: web.Request, kind: type[B], translate: Callable[[B, NamedModel], T]
+        self, request: web.Request, caller: Caller, kind: type[B], translate: Callable[[B, NamedModel], T]
     ) -> tuple[T, Pipeline]:
         """Gives what `translate` makes of the body, and the pipeline that its `model` names."""
-        async with self._receiving(request, request.read, "readable") as data:
-            body: Any = await off_loop(lambda: parse_body(kind, data), len(data))
+        async with self._receiving(request, caller, request.read, "readable") as data:
+            body: Any = await off_loop(lambda: parse_body(kind, data), len(data), caller)
             model = NamedModel(self.catalog, body.model)
-            return await off_loop(lambda: translate(body, model), len(data)), model.pipeline
+            return await off_loop(lambda: translate(body, model), len(data), caller), model.pipeline
 
-    async def read_form(self, request: web.Request, translate: Callable[[Mapping[str, Any]], T]) -> T:
-        async with self._receiving(request, request.post, "a valid multipart form") as form:
-            return await asyncio.to_thread(translate, form)
+    async def read_form(self, request: web.Request, caller: Caller, translate: Callable[[Mapping[str, Any]], T]) -> T:
+        async with self._receiving(request, caller, request.post, "a valid multipart form") as form:
+            return await threads.off_loop(lambda: translate(form), caller)
 
     @asynccontextmanager
     async def _receiving(
-        self, request: web.Request, read: Callable[[], Coroutine[None, None, T]], kind: str
+        self, request: web.Request, caller: Caller, read: Callable[[], Coroutine[None, None, T]], kind: str
     ) -> AsyncIterator[T]:
         """A body holds a place until it is translated. What is refused here never reaches the pipeline's count."""
         results, size = self.server.observer.results, request.content_length or 0
@@ -84,10 +85,10 @@ class Front:
             results[StatusCode.RESOURCE_EXHAUSTED] += 1
             raise web.HTTPRequestEntityTooLarge(self.max_body_bytes, size)
         try:
-            with self.server.admission.place(0) as place:
+            with self.server.admission.place(0, key=caller.label) as place:
                 reading = asyncio.create_task(_blaming_the_body(read, kind))
                 try:
-                    await self._charge_as_it_arrives(request, reading, place)
+                    await self._charge_as_it_arrives(request, reading, place, caller.label)
                     received = reading.result()
                 finally:
                     # This also marks a failure as seen.
@@ -103,7 +104,9 @@ class Front:
                 results[error.code] += 1
             raise
 
-    async def _charge_as_it_arrives(self, request: web.Request, reading: asyncio.Task[Any], place: ExitStack) -> None:
+    async def _charge_as_it_arrives(
+        self, request: web.Request, reading: asyncio.Task[Any], place: ExitStack, key: str
+    ) -> None:
         """Only what has come counts, or a few callers could fill the server with what they say they will send."""
         charged = 0
         begun_at = heard_at = time.monotonic()
@@ -111,7 +114,7 @@ class Front:
             await asyncio.wait([reading], timeout=_UPLOAD_CHECK_SECONDS)
             if (size := request.content.total_bytes) > charged:
                 place.close()
-                place.enter_context(self.server.admission.place(size))
+                place.enter_context(self.server.admission.place(size, key=key))
                 charged, heard_at = size, time.monotonic()
             elif time.monotonic() - heard_at > _UPLOAD_SILENCE_SECONDS:
                 raise web.HTTPRequestTimeout(text=f"body: nothing more of it came for {_UPLOAD_SILENCE_SECONDS} s")
@@ -120,14 +123,16 @@ class Front:
                 raise web.HTTPRequestTimeout(text=f"body: only {charged} bytes of it came in {seconds:.0f} s")
 
 
-async def off_loop(work: Callable[[], T], size: int) -> T:
+async def off_loop(work: Callable[[], T], size: int, caller: Caller) -> T:
     """`size` is how many bytes the work goes through."""
-    return work() if size <= _LIGHT_BYTES else await asyncio.to_thread(work)
+    if size <= _TRIVIAL_BYTES:
+        return work()
+    return await threads.off_loop(work, caller, is_light=size <= threads.LIGHT_BYTES)
 
 
-async def json_answer(build: Callable[[], Json], size: int, max_bytes: int) -> web.Response:
+async def json_answer(build: Callable[[], Json], size: int, max_bytes: int, caller: Caller) -> web.Response:
     """`size` is about how many bytes the answer is built from."""
-    body = await off_loop(lambda: _encode(build(), max_bytes), size)
+    body = await off_loop(lambda: _encode(build(), max_bytes), size, caller)
     return web.Response(body=body, content_type="application/json", charset="utf-8")
 
 

@@ -28,6 +28,7 @@ from tandem.errors import FieldError, RequestError
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.transport import MAX_MESSAGE_BYTES
 from tandem.v1 import generation_pb2 as pb
+from tandem.values import shown
 from tandem.vocabulary import Vocabulary
 
 # Calls the RPC of that name, and raises its failure as a RequestError.
@@ -67,14 +68,14 @@ class OfflineFront:
     async def answer(self, url: str, given: Json) -> Json:
         """What a POST to the HTTP front would give. Raises RequestError, for `describe_failure`."""
         if url not in self._routes:
-            problem = f"got {url!r:.80}; must be one of {', '.join(self._routes)}"
+            problem = f"got {shown(url)}; must be one of {', '.join(self._routes)}"
             raise FieldError("url", problem, StatusCode.NOT_FOUND)
         kind, handle = self._routes[url]
         body: Any = parse_body(kind, json.dumps(given).encode())
         return await handle(body, await self._find(body.model))
 
     async def _embed(self, body: EmbeddingBody, model: _Model) -> Json:
-        request = body.translate(PreprocessSettings.max_batch_size)
+        request = body.translate(_LIMITS.settings)
         with in_terms_of(POOLING_NAMES):
             response = await self._send("Embed", request)
         vectors = np.array([each.values for each in response.embeddings], np.float32)

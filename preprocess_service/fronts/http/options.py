@@ -12,6 +12,7 @@ from tandem.options import codec
 from tandem.options.keywords import CONSTRAINTS, FORMS, KEYWORDS, OPENAI_NAMES, PARTS, set_json_keyword
 from tandem.options.table import ENTRIES
 from tandem.v1.config_pb2 import GenerationConfig
+from tandem.values import shown
 
 # By a body's name for it.
 _KEYWORD_OF = {name: name for name in KEYWORDS} | OPENAI_NAMES
@@ -159,7 +160,7 @@ def _as_keyword_takes(name: str, value: Any) -> Any:
     """The few forms that only HTTP has."""
     if name == "logit_bias":
         if not isinstance(value, dict):
-            raise TypeError(f"got {value!r:.80}; must be an object of token ids and their biases")
+            raise TypeError(f"got {shown(value)}; must be an object of token ids and their biases")
         return [[token, bias] for token, bias in value.items()]
     if name == "seed" and type(value) is int:
         return value % 2**32

@@ -80,7 +80,7 @@ class Routes:
     ) -> Endpoint:
         async def handle(request: web.Request) -> web.StreamResponse:
             caller = self._front.identify(request)
-            answer, pipeline = await self._front.read_json(request, body, translate)
+            answer, pipeline = await self._front.read_json(request, caller, body, translate)
             return await run(request, answer, pipeline, caller, self._front.max_answer_bytes)
 
         return Endpoint("POST", path, summary, handle, body, streams=True)

@@ -91,8 +91,8 @@ class Answer(ABC):
     def whole(self, pieces: list[Piece]) -> Json:
         """Without streaming, there is one piece for each prompt."""
 
-    async def respond(self, pieces: list[Piece], size: int, max_bytes: int) -> web.Response:
-        return await json_answer(lambda: self.whole(pieces), size, max_bytes)
+    async def respond(self, pieces: list[Piece], size: int, max_bytes: int, caller: Caller) -> web.Response:
+        return await json_answer(lambda: self.whole(pieces), size, max_bytes, caller)
 
 
 async def run(
@@ -101,14 +101,14 @@ async def run(
     """`max_bytes` limits an answer that is not streamed."""
     async with aclosing(_pieces(answer, pipeline, caller)) as pieces:
         if answer.stream:
-            return await _send_events(request, answer, pieces)
+            return await _send_events(request, answer, pieces, caller)
         held, size = [], 0
         async for piece in pieces:
             held.append(piece)
             size += piece.size
             check_answer_size(size, max_bytes)
     held.sort(key=lambda piece: piece.prompt.position)
-    return await answer.respond(held, size, max_bytes)
+    return await answer.respond(held, size, max_bytes, caller)
 
 
 async def _pieces(answer: Answer, pipeline: Pipeline, caller: Caller) -> AsyncGenerator[Piece, None]:
@@ -161,7 +161,9 @@ def _without_config(response: GenerateResponse) -> GenerateResponse:
     return GenerateResponse.FromString(response.SerializeToString())
 
 
-async def _send_events(request: web.Request, answer: Answer, pieces: AsyncGenerator[Piece, None]) -> web.StreamResponse:
+async def _send_events(
+    request: web.Request, answer: Answer, pieces: AsyncGenerator[Piece, None], caller: Caller
+) -> web.StreamResponse:
     # The status line waits for the first piece, so that a refusal is an HTTP error.
     piece: Piece | None = await anext(pieces)
     response = web.StreamResponse(headers=_STREAM_HEADERS)
@@ -169,7 +171,7 @@ async def _send_events(request: web.Request, answer: Answer, pieces: AsyncGenera
 
     async def send(events: Iterable[Json], size: int = 0) -> None:
         frames = _frames(events, named=answer.names_events)
-        while frame := await off_loop(lambda: next(frames, b""), size):
+        while frame := await off_loop(lambda: next(frames, b""), size, caller):
             await response.write(frame)
 
     try:

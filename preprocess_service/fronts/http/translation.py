@@ -11,6 +11,7 @@ from preprocess_service.fronts.http.bodies import Json
 from tandem.errors import FieldError
 from tandem.v1 import generation_pb2 as pb
 from tandem.v1.inputs_pb2 import MODALITY_IMAGE, ChatMessage, Modality
+from tandem.values import shown
 
 ToolMode = Literal["auto", "none", "required"]
 _TOOL_MODES = {"none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
@@ -73,7 +74,7 @@ class Translation:
         known = {str(function.get("name")) for function in functions}
         wanted = known if allowed is None else set(allowed)
         if unknown := wanted - known:
-            raise FieldError("tool_choice", f"allows {min(unknown)!r:.80}, which is not one of the tools")
+            raise FieldError("tool_choice", f"allows {shown(min(unknown))}, which is not one of the tools")
         tools = self.request.prompt.chat.tools
         for at, function in enumerate(functions):
             if str(function.get("name")) in wanted:
@@ -115,4 +116,4 @@ def assign(message: Message, name: str, value: Any, field: str) -> None:
     try:
         ParseDict({name: value}, message)
     except (ParseError, OverflowError) as error:
-        raise FieldError(field, f"got {value!r:.80}: {str(error).rpartition('field: ')[2]:.200}") from None
+        raise FieldError(field, f"got {shown(value)}: {str(error).rpartition('field: ')[2]:.200}") from None

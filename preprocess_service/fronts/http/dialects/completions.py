@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, NamedTuple
 
-from preprocess_service.fronts.http.bodies import Count, Json, Refused, described_as
+from preprocess_service.answers.text import join_pieces
+from preprocess_service.fronts.http.bodies import Count, Json, Refused, described_as, read_ids
 from preprocess_service.fronts.http.dialects.choices import ChoicesAnswer, ChoicesBody
 from preprocess_service.fronts.http.dialects.logprobs import Offsets, Row, as_columns, as_ranked, find_in_text, spell
 from preprocess_service.fronts.http.front import Front, Model, check_answer_size
 from preprocess_service.fronts.http.running import PromptFacts
-from preprocess_service.fronts.http.translation import Translation, assign
+from preprocess_service.fronts.http.translation import Translation
 from tandem.errors import FieldError
 from tandem.v1.generation_pb2 import GenerateRequest, GetModelInfoResponse
 from tandem.v1.outputs_pb2 import Output, TokenLogprobs
+from tandem.values import shown
 from tandem.vocabulary import Vocabulary
 
 _DEFAULT_TOKENS = 16
@@ -92,7 +94,7 @@ class CompletionAnswer(ChoicesAnswer):
             # An encoder's ids are not among the prompt's facts.
             ids = prompt.token_ids or given.tokens.ids
             pieces = list(map(_Pieces(vocabulary, (), keep_special=True).of, ids))
-            text = b"".join(pieces).decode(errors="replace")
+            text = join_pieces(pieces).decode(errors="replace")
         if not self._scores:
             return _Echo(text)
         first, *offsets = map(Offsets().add, pieces)
@@ -138,9 +140,12 @@ def _for_each_prompt(given: Any, front: Front) -> list[GenerateRequest]:
         raise FieldError("prompt", f"got {len(prompts)} prompts; at most {most} are allowed")
     requests = []
     for prompt in prompts:
-        if not isinstance(prompt, str | list):
-            raise FieldError("prompt", f"got {prompt!r:.80}; must be a string, token ids, or an array of either")
         requests.append(request := GenerateRequest())
-        kind, value = ("text", prompt) if isinstance(prompt, str) else ("tokens", {"ids": prompt})
-        assign(request.prompt, kind, value, "prompt")
+        if isinstance(prompt, str):
+            request.prompt.text = prompt
+        elif isinstance(prompt, list):
+            request.prompt.tokens.SetInParent()
+            request.prompt.tokens.ids.extend(read_ids(prompt, front.settings.max_prompt_length, "prompt"))
+        else:
+            raise FieldError("prompt", f"got {shown(prompt)}; must be a string, token ids, or an array of either")
     return requests

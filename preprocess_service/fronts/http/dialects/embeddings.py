@@ -7,12 +7,15 @@ from aiohttp import web
 from pydantic import BeforeValidator, Field
 from pydantic_core import to_json
 
-from preprocess_service.fronts.http.bodies import Body, Count, Ignored, Json, Many, Refused, described_as
+from preprocess_service.fronts.http.bodies import Body, Count, Ignored, Json, Many, Refused, described_as, read_ids
 from preprocess_service.fronts.http.errors import in_terms_of
 from preprocess_service.fronts.http.front import Front, json_answer, off_loop
 from preprocess_service.pooling import Vectors
 from tandem.errors import FieldError
+from tandem.options.table import HIGHEST_PRIORITY
+from tandem.settings.preprocess import PreprocessSettings
 from tandem.v1 import embeddings_pb2 as pb
+from tandem.values import shown
 
 NAMES = {"inputs": "input", "max_document_tokens": "max_tokens_per_doc"}
 NAMES |= {f"options.{name}": name for name in pb.EncodingOptions.DESCRIPTOR.fields_by_name}
@@ -40,23 +43,28 @@ class EmbeddingBody(_EncodedBody):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = None
     normalize: bool = False
+    priority: Annotated[int, Field(ge=-HIGHEST_PRIORITY, le=HIGHEST_PRIORITY)] | None = None
 
-    def translate(self, most_inputs: int) -> pb.EmbedRequest:
+    def translate(self, settings: PreprocessSettings) -> pb.EmbedRequest:
         is_list = isinstance(self.input, list) and not (self.input and type(self.input[0]) is int)
         inputs = self.input if is_list else [self.input]
-        if len(inputs) > most_inputs:
-            raise FieldError("input", f"got {len(inputs)} inputs; must be 1 to {most_inputs}")
+        if len(inputs) > settings.max_batch_size:
+            raise FieldError("input", f"got {len(inputs)} inputs; must be 1 to {settings.max_batch_size}")
         request = pb.EmbedRequest(
-            model=self.model, options=self.options(), dimensions=self.dimensions, normalize=self.normalize
+            model=self.model,
+            options=self.options(),
+            dimensions=self.dimensions,
+            normalize=self.normalize,
+            priority=self.priority,
         )
         for index, each in enumerate(inputs):
+            field = f"input[{index}]" if is_list else "input"
             if isinstance(each, str):
                 request.inputs.add(text=each)
-            elif isinstance(each, list) and all(type(token) is int and 0 <= token < 2**31 for token in each):
-                request.inputs.add(tokens={"ids": each})
+            elif isinstance(each, list):
+                request.inputs.add(tokens={"ids": read_ids(each, settings.max_prompt_length, field)})
             else:
-                field = f"input[{index}]" if is_list else "input"
-                raise FieldError(field, f"got {each!r:.80}; must be a string or an array of token ids")
+                raise FieldError(field, f"got {shown(each)}; must be a string or an array of token ids")
         return request
 
     def answer(self, vectors: Vectors, response: pb.EmbedResponse, model: str) -> Json:
@@ -90,6 +98,7 @@ class RerankBody(_EncodedBody):
     normalize: bool = Field(True, description="False gives the checkpoint's own scores, which may be logits.")
     rank_fields: Annotated[Any, Refused("a document is one text", but=(["text"],))] = None
     max_chunks_per_doc: Annotated[Any, Refused("a long document is cut, not split", but=(1,))] = None
+    # Cohere's runs the other way, and up to 999.
     priority: Ignored = None
 
     def translate(self) -> pb.RerankRequest:
@@ -112,23 +121,25 @@ class RerankBody(_EncodedBody):
 
 
 async def embed(front: Front, request: web.Request) -> web.Response:
-    caller, most = front.identify(request), front.settings.max_batch_size
+    caller = front.identify(request)
     (body, message, info), pipeline = await front.read_json(
-        request, EmbeddingBody, lambda body, model: (body, body.translate(most), model.model_info())
+        request, caller, EmbeddingBody, lambda body, model: (body, body.translate(front.settings), model.model_info())
     )
     value_bytes = _VALUE_BYTES[body.encoding_format]
     with in_terms_of(NAMES):
         vectors, response = await pipeline.pooling.embed(message, caller, value_bytes=value_bytes)
     # `json_answer` writes numbers one at a time, in Python. Their size has been checked already.
-    data = await off_loop(lambda: to_json(body.answer(vectors, response, info.model)), vectors.nbytes)
+    data = await off_loop(lambda: to_json(body.answer(vectors, response, info.model)), vectors.nbytes, caller)
     return web.Response(body=data, content_type="application/json", charset="utf-8")
 
 
 async def rerank(front: Front, request: web.Request) -> web.Response:
     caller = front.identify(request)
     (body, message, info), pipeline = await front.read_json(
-        request, RerankBody, lambda body, model: (body, body.translate(), model.model_info())
+        request, caller, RerankBody, lambda body, model: (body, body.translate(), model.model_info())
     )
     with in_terms_of(NAMES):
         response = await pipeline.pooling.rerank(message, caller)
-    return await json_answer(lambda: body.answer(response, info.model), message.ByteSize(), front.max_answer_bytes)
+    return await json_answer(
+        lambda: body.answer(response, info.model), message.ByteSize(), front.max_answer_bytes, caller
+    )

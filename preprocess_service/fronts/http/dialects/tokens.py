@@ -1,10 +1,11 @@
 """Tokens without generation: vLLM's /tokenize and /detokenize, and the counts that OpenAI and Anthropic offer."""
 
 import json
+from typing import Annotated, Any
 
 from aiohttp import web
 
-from preprocess_service.fronts.http.bodies import Body, Count, JsonObject, Many
+from preprocess_service.fronts.http.bodies import Body, JsonObject, Many, described_as, read_ids
 from preprocess_service.fronts.http.dialects.chat.body import ChatMessage, ChatTool
 from preprocess_service.fronts.http.dialects.logprobs import spell
 from preprocess_service.fronts.http.dialects.messages.body import MessagesBody
@@ -65,13 +66,16 @@ class TokenizeBody(Body):
 
 class DetokenizeBody(Body):
     model: str = ""
-    tokens: Many[Count]
+    tokens: Annotated[Any, described_as(list[int])]
+
+    def translate(self, most_ids: int) -> DetokenizeRequest:
+        return DetokenizeRequest(token_ids=read_ids(self.tokens, most_ids, "tokens"), keep_special_tokens=True)
 
 
 async def tokenize(front: Front, request: web.Request) -> web.Response:
     caller = front.identify(request)
     (body, translation, info), pipeline = await front.read_json(
-        request, TokenizeBody, lambda body, model: (body, body.translate(), model.model_info())
+        request, caller, TokenizeBody, lambda body, model: (body, body.translate(), model.model_info())
     )
     with in_terms_of(translation.names):
         ids = await pipeline.tokenize(translation.request, caller, add_generation_prompt=body.add_generation_prompt)
@@ -85,17 +89,18 @@ async def tokenize(front: Front, request: web.Request) -> web.Response:
         },
         len(ids) * _BYTES_PER_ID,
         front.max_answer_bytes,
+        caller,
     )
 
 
 async def detokenize(front: Front, request: web.Request) -> web.Response:
-    front.identify(request)
+    caller = front.identify(request)
     message, pipeline = await front.read_json(
-        request, DetokenizeBody, lambda body, _: DetokenizeRequest(token_ids=body.tokens, keep_special_tokens=True)
+        request, caller, DetokenizeBody, lambda body, _: body.translate(front.settings.max_prompt_length)
     )
     with in_terms_of({"token_ids": "tokens"}):
-        text = await pipeline.detokenize(message)
-    return await json_answer(lambda: {"prompt": text}, len(text), front.max_answer_bytes)
+        text = await pipeline.detokenize(message, caller)
+    return await json_answer(lambda: {"prompt": text}, len(text), front.max_answer_bytes, caller)
 
 
 async def count_for_message(front: Front, request: web.Request) -> web.Response:
@@ -109,6 +114,8 @@ async def count_for_response(front: Front, request: web.Request) -> web.Response
 
 async def _count(front: Front, request: web.Request, kind: type[MessagesBody | ResponseBody]) -> int:
     caller = front.identify(request)
-    translation, pipeline = await front.read_json(request, kind, lambda body, model: body.translate(model.model_info()))
+    translation, pipeline = await front.read_json(
+        request, caller, kind, lambda body, model: body.translate(model.model_info())
+    )
     with in_terms_of(translation.names):
         return len(await pipeline.tokenize(translation.request, caller))

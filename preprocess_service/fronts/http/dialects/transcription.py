@@ -1,6 +1,5 @@
 """Translates /v1/audio/transcriptions and /v1/audio/translations, both ways."""
 
-import asyncio
 import html
 import uuid
 from collections.abc import Iterable, Mapping
@@ -15,12 +14,13 @@ from pydantic_core import from_json
 
 from preprocess_service.fronts.http.bodies import Json, Refused, validate
 from preprocess_service.fronts.http.errors import Failure
-from preprocess_service.fronts.http.front import Front, NamedModel
+from preprocess_service.fronts.http.front import Front, NamedModel, off_loop
 from preprocess_service.fronts.http.options import DecodingBody, require_one_output
 from preprocess_service.fronts.http.running import Answer, Piece, run
 from preprocess_service.fronts.http.translation import Translation
 from tandem.errors import FieldError, RequestError
 from tandem.options.keywords import TRANSCRIPTION
+from tandem.security.keys import Caller
 from tandem.v1.config_pb2 import GenerationConfig
 from tandem.v1.inputs_pb2 import MODALITY_AUDIO
 from tandem.v1.outputs_pb2 import FINISH_REASON_CAPACITY, Output, Segment
@@ -45,7 +45,7 @@ class TranscriptionBody(DecodingBody):
 
 async def transcribe(front: Front, request: web.Request, *, task: str | None = None) -> web.StreamResponse:
     caller = front.identify(request)
-    translation, body = await front.read_form(request, partial(_read_form, task=task))
+    translation, body = await front.read_form(request, caller, partial(_read_form, task=task))
     model = NamedModel(front.catalog, body.model)
     answer = _Transcript(translation, model, body)
     return await run(request, answer, model.pipeline, caller, front.max_answer_bytes)
@@ -178,10 +178,10 @@ class _Transcript(Answer):
                 ]
         return answer
 
-    async def respond(self, pieces: list[Piece], size: int, max_bytes: int) -> web.Response:
+    async def respond(self, pieces: list[Piece], size: int, max_bytes: int, caller: Caller) -> web.Response:
         if self._format.endswith("json"):
-            return await super().respond(pieces, size, max_bytes)
-        text = await asyncio.to_thread(_as_text, pieces[0].response.outputs[0], self._format)
+            return await super().respond(pieces, size, max_bytes, caller)
+        text = await off_loop(lambda: _as_text(pieces[0].response.outputs[0], self._format), size, caller)
         return web.Response(text=text + "\n", headers={"X-Content-Type-Options": "nosniff"})
 
 

@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from tandem.errors import FieldError, RequestError
-from tandem.message_parts import check_parts
 from tandem.security.keys import ApiKeys, Caller
+from tandem.serving.parsing import Parser, parse
 
 _HEALTH = "/grpc.health.v1.Health/"
 
@@ -18,6 +17,10 @@ _HEALTH = "/grpc.health.v1.Health/"
 def identify(keys: ApiKeys, metadata: Iterable[Any] | None) -> Caller:
     headers = dict(metadata or ())
     return keys.identify(headers.get("authorization"), headers.get("traceparent"))
+
+
+def caller_of(keys: ApiKeys, context: Any) -> Caller:
+    return identify(keys, context.invocation_metadata())._replace(connection=context.peer())
 
 
 async def abort(context: Any, error: BaseException) -> None:
@@ -31,9 +34,11 @@ async def abort(context: Any, error: BaseException) -> None:
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, service_name: str, keys: ApiKeys, results: dict[grpc.StatusCode, int]) -> None:
-        self._prefix, self._keys, self._results = f"/{service_name}/", keys, results
+    def __init__(self, service_name: str, keys: ApiKeys, parser: Parser, results: dict[grpc.StatusCode, int]) -> None:
+        self._prefix, self._keys, self._parser, self._results = f"/{service_name}/", keys, parser, results
         self._handlers: dict[str, Any] = {}
+        # By a method's name, in place of the one that its stub has.
+        self.deserializers: dict[str, Callable[[bytes], Any]] = {}
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         method = handler_call_details.method
@@ -47,7 +52,8 @@ class Guard(grpc.aio.ServerInterceptor):
             return self._handlers[method]
         handler = await continuation(handler_call_details)
         if handler is not None and method.startswith(self._prefix):
-            handler = self._handlers[method] = _parsing(handler)
+            deserialize = self.deserializers.get(method.removeprefix(self._prefix), handler.request_deserializer)
+            handler = self._handlers[method] = _parsing(handler, deserialize, self._keys, self._parser)
         return handler
 
 
@@ -69,27 +75,17 @@ def _refusing(error: RequestError) -> Any:
     return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-def _parsing(handler: Any) -> Any:
+def _parsing(handler: Any, deserialize: Callable[[bytes], Any], keys: ApiKeys, parser: Parser) -> Any:
     """gRPC would answer a message that it cannot parse with UNKNOWN, and log a traceback."""
-    deserialize: Callable[[bytes], Any] = handler.request_deserializer
-
-    def parse(data: bytes) -> Any:
-        try:
-            return deserialize(data)
-        except DecodeError as error:
-            raise FieldError(
-                "request", f"is not this method's message, or has text that is not UTF-8: {error}"
-            ) from None
 
     async def parse_each(stream: AsyncIterator[bytes]) -> AsyncIterator[Any]:
         async for data in stream:
-            yield parse(data)
+            yield parse(data, deserialize)
 
     async def with_one(data: bytes, context: Any) -> Any:
         with _caller_may_leave():
             try:
-                await check_parts(data, deserialize)
-                request = parse(data)
+                request = await parser.parse(data, deserialize, caller_of(keys, context))
             except FieldError as error:
                 return await abort(context, error)
             return await (handler.unary_unary or handler.unary_stream)(request, context)

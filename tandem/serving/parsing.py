@@ -1,0 +1,110 @@
+"""Parses a gRPC request, once it has been measured: two bytes of it can become a hundred."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import DecodeError
+
+from tandem.errors import FieldError
+from tandem.security.keys import Caller
+from tandem.serving.threads import off_loop
+from tandem.settings.preprocess import PreprocessSettings
+
+T = TypeVar("T")
+
+MOST_PARTS = 2_000_000
+_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_OPAQUE = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
+# A number with a tag of its own takes little room, but as much time as a part.
+_TAGGED_NUMBERS_A_PART = 8
+
+
+class Contents(NamedTuple):
+    # Nested messages, strings and packed lists.
+    parts: int
+    # In the packed lists.
+    numbers: int
+
+
+class Parser:
+    def __init__(self, max_prompt_length: int = PreprocessSettings.max_prompt_length) -> None:
+        longest = max(max_prompt_length, PreprocessSettings.max_prompt_length)
+        # A prompt's ids with their mask, positions and types, and a negative prompt's ids.
+        self._most = Contents(MOST_PARTS, 5 * longest)
+
+    async def parse(self, data: bytes, deserialize: Callable[[bytes], T], caller: Caller) -> T:
+        """`deserialize` is a message's `FromString`."""
+        if excess := await self.find_excess([data], deserialize, caller):
+            raise FieldError("request", f"has more than {excess}")
+        return parse(data, deserialize)
+
+    async def find_excess(
+        self, messages: Sequence[bytes], deserialize: Callable[[bytes], Any], caller: Caller
+    ) -> str | None:
+        """The limit that these pass between them, if any."""
+        # A part takes two bytes at least, and a number one.
+        if sum(map(len, messages)) <= min(2 * self._most.parts, self._most.numbers):
+            return None
+        return await off_loop(lambda: self._find_excess(messages, deserialize(b"").DESCRIPTOR), caller)
+
+    def _find_excess(self, messages: Sequence[bytes], descriptor: Any) -> str | None:
+        parts_left, numbers_left = self._most
+        for data in messages:
+            found = measure(data, descriptor, parts_left + 1)
+            parts_left, numbers_left = parts_left - found.parts, numbers_left - found.numbers
+            if parts_left < 0:
+                return f"{self._most.parts} nested messages, strings and lists"
+            if numbers_left < 0:
+                return f"{self._most.numbers} numbers in its lists"
+        return None
+
+
+def parse(data: bytes, deserialize: Callable[[bytes], T]) -> T:
+    try:
+        return deserialize(data)
+    except DecodeError as error:
+        raise FieldError("request", f"is not this method's message, or has text that is not UTF-8: {error}") from None
+
+
+def measure(data: bytes, descriptor: Any, most_parts: int) -> Contents:
+    """It stops at `most_parts`. What is malformed is left to `parse`."""
+    signed = np.frombuffer(data, np.int8)
+    parts, numbers, at, open_messages = 0, 0, 0, [(len(data), descriptor)]
+    try:
+        for _ in range(_TAGGED_NUMBERS_A_PART * most_parts):
+            if at >= len(data) or parts >= most_parts:
+                return Contents(parts, numbers)
+            while at >= open_messages[-1][0]:
+                open_messages.pop()
+            tag, at = _varint(data, at)
+            kind = tag & 7
+            if kind == _DELIMITED:
+                size, at = _varint(data, at)
+                parts += 1
+                field = open_messages[-1][1].fields_by_number.get(tag >> 3) if tag < 2**32 else None
+                if field is not None and field.message_type is not None:
+                    open_messages.append((at + size, field.message_type))
+                    continue
+                if field is not None and field.type not in _OPAQUE:
+                    # Only a number's last byte has its top bit clear.
+                    numbers += int(np.count_nonzero(signed[at : at + size] >= 0))
+                at += size
+            elif kind == _VARINT:
+                _, at = _varint(data, at)
+            else:
+                at += {_FIXED64: 8, _FIXED32: 4}.get(kind, 0)
+    except IndexError:
+        return Contents(parts, numbers)
+    return Contents(most_parts, numbers)
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte, at = data[at], at + 1
+        value |= (byte & 127) << shift
+        if byte < 128:
+            break
+    return value, at
