@@ -7,6 +7,7 @@ from functools import partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from benchmarks.cost.options import KNOWN_PAIRS, LIMITS, LONGEST_PROMPT, OPTIONS, Fields, Size, request_with
@@ -14,7 +15,7 @@ from benchmarks.cost.servers import VOCAB_SIZE
 from tandem.settings.preprocess import PreprocessSettings
 from tandem.v1 import generation_pb2 as pb
 from tandem.v1.embeddings_pb2 import EmbedRequest, RerankRequest
-from tests.preprocess_service.media_files import image_file, video_file
+from tests.preprocess_service.media_files import audio_file, image_file, tones, video_file
 
 _SETTINGS = PreprocessSettings()
 _ONE_TOKEN = {"max_new_tokens": 1}
@@ -24,7 +25,7 @@ class Call(NamedTuple):
     # A gRPC method, or an HTTP path.
     target: str
     body: bytes
-    # What its pictures take once they are decoded, and once they are resized for the model.
+    # What its media take once they are decoded, and once they are processed for the model.
     decoded_bytes: int = 0
 
 
@@ -109,6 +110,15 @@ def _enlarged(pixels: int, size: Size, *, is_video: bool) -> Call:
     return _shown(file, 3 * area, min_pixels=area, max_pixels=area)
 
 
+def _recording(size: Size) -> Call:
+    seconds = size.of(_SETTINGS.max_audio_seconds) - 1
+    file = audio_file(np.tile(tones(1, 16_000) * size.random.random(), seconds), 16_000)
+    prompt = {"media": [{"data": file}], "mm_processor_kwargs": '{"do_normalize": true}'}
+    config = {"max_new_tokens": 1, "transcription": {"language": "en", "return_timestamps": True}}
+    # Each second is 16,000 samples, and 100 frames of 80 bands.
+    return _generate(prompt=prompt, config=config)._replace(decoded_bytes=4 * (16_000 + 8000) * seconds)
+
+
 def _embed(texts: list[str]) -> Call:
     return Call("Embed", EmbedRequest(inputs=[{"text": text} for text in texts]).SerializeToString())
 
@@ -152,6 +162,7 @@ OTHERS = [
     Case("enlarged picture", partial(_enlarged, 2**21, is_video=False), "qwen"),
     Case("enlarged video", partial(_enlarged, 2**24, is_video=True), "qwen"),
     _refusable("video enlarged past a message", lambda size: _enlarged(2**28, Size(1, 0), is_video=True), "qwen"),
+    Case("an hour of WAV", _recording, "speech"),
     Case("many texts to embed", lambda size: _embed([_prose(Size(1, 0), 900)] * size.of(4096)), "embedder"),
     Case("a long text to embed", lambda size: _embed([_prose(size)]), "embedder"),
     Case("a long query", _rerank, "reranker"),

@@ -15,6 +15,7 @@ from benchmarks.cost.cases import Call
 from tandem.v1 import generation_pb2 as pb
 from tandem.v1.embeddings_pb2 import EmbedRequest, RerankRequest
 from tandem.v1.generation_pb2_grpc import GenerationServiceStub
+from tests.preprocess_service.media_files import audio_file, tones
 from tests.support import agents, services
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
@@ -88,7 +89,8 @@ def bystander(stub: GenerationServiceStub, model: str) -> Any:
         return [stub.Embed(EmbedRequest(inputs=[{"text": "the fox"}]), timeout=_CALL_SECONDS)]
     if model == "reranker":
         return [stub.Rerank(RerankRequest(query="the", documents=["fox"]), timeout=_CALL_SECONDS)]
-    request = pb.GenerateRequest(prompt={"text": "the fox"}, config={"max_new_tokens": 50, "min_new_tokens": 50})
+    prompt = {"media": [{"data": audio_file(tones(1, 16_000), 16_000)}]} if model == "speech" else {"text": "the fox"}
+    request = pb.GenerateRequest(prompt=prompt, config={"max_new_tokens": 50, "min_new_tokens": 50})
     return stub.GenerateStream(request, timeout=_CALL_SECONDS)
 
 

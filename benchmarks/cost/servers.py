@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 
+from tests.preprocess_service.helpers import WHISPER
 from tests.production import cluster
 from tests.support import agents, tiny
 from tests.support.fronts import announced
@@ -55,11 +57,19 @@ def _pooling(*, reranks: bool) -> Callable[[Path], dict[str, Any]]:
     return save
 
 
+def _speech(folder: Path) -> dict[str, Any]:
+    """The one real checkpoint, since long audio is walked through by the timestamps that the model writes."""
+    folder.mkdir()
+    (folder / "model").symlink_to(snapshot_download(WHISPER, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    return {}
+
+
 # Each saves `model` in a folder, and gives the engine's settings for it.
 MODELS = {
     "text": _text,
     "qwen": _vision("qwen3-vl"),
     "gemma": _vision("gemma3-vision"),
+    "speech": _speech,
     "embedder": _pooling(reranks=False),
     "reranker": _pooling(reranks=True),
 }

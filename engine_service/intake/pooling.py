@@ -9,12 +9,13 @@ from engine_service.intake.inputs import PromptReader
 from engine_service.loop.pooling import PoolingTask
 from engine_service.models.pooling import Pooler
 from engine_service.options.options import Options
-from engine_service.options.ranges import check_ids
+from engine_service.options.ranges import check_ids, check_range
 from engine_service.resources import Resources
 from tandem.errors import FieldError
+from tandem.options.table import HIGHEST_PRIORITY, Range
 from tandem.v1.engine_pb2 import EngineRequest
 
-_FOR_GENERATION = ("inputs", "config", "negative_inputs", "output", "layout")
+_FOR_GENERATION = ("inputs", "negative_inputs", "output", "layout")
 
 
 def accept_pooling(
@@ -26,9 +27,11 @@ def accept_pooling(
     if not message.HasField("pooling"):
         problem = f"is not set; {name} only {'reranks' if pooler.reranks else 'embeds'}"
         raise FieldError("pooling", problem, grpc.StatusCode.FAILED_PRECONDITION)
-    for given, _ in message.ListFields():
-        if given.name in _FOR_GENERATION:
-            raise FieldError(given.name, "is set beside pooling, which generates nothing")
+    unused = [name for name in _FOR_GENERATION if message.HasField(name)]
+    unused += [f"config.{given.name}" for given, _ in message.config.ListFields() if given.name != "priority"]
+    if unused:
+        raise FieldError(unused[0], "is set beside pooling, which generates nothing")
+    check_range("config.priority", message.config.priority, Range(-HIGHEST_PRIORITY, HIGHEST_PRIORITY))
     if not message.pooling.inputs:
         raise FieldError("pooling.inputs", "is empty; it needs at least 1 input")
     # Each of an encoder's rows depends on the whole input, so there is no prefix to keep.

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 
 from engine_service.intake.intake import Intake
 from engine_service.loop.engine import Engine
@@ -13,6 +12,7 @@ from engine_service.server.responses import describe
 from engine_service.server.session import Session, Shared, Submission
 from tandem.errors import FieldError, RequestError
 from tandem.serving.server import Context, Server, failures_as_statuses
+from tandem.serving.threads import SharedThreads
 from tandem.transport import DRAINING_TRAILER, MAX_MESSAGE_TRAILER
 from tandem.v1 import engine_pb2 as pb
 from tandem.v1 import engine_pb2_grpc, generation_pb2
@@ -29,7 +29,7 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
             server,
             self.engine,
             Intake(resources, server.listen.max_unread_megabytes * 2**20),
-            intake_threads=ThreadPoolExecutor(_INTAKE_THREADS, "intake"),
+            intake_threads=SharedThreads("intake", for_one_caller=_INTAKE_THREADS),
             metrics=EngineMetrics(self.engine, server) if server.metrics_address else None,
             pieces=resources.host.vocabulary.pieces,
         )

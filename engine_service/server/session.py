@@ -1,7 +1,6 @@
 """The requests of one call to the engine. What its reader has yet to take is kept here, so the batch never waits."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +18,7 @@ from engine_service.server.responses import add_reports, estimate_bytes
 from tandem.errors import RequestError, overloaded
 from tandem.security.keys import Caller, scope_inputs
 from tandem.serving.server import Server
+from tandem.serving.threads import SharedThreads
 from tandem.telemetry.observing import Observation
 from tandem.v1 import engine_pb2 as pb
 
@@ -37,7 +37,7 @@ class Shared:
     server: Server
     engine: Engine
     intake: Intake
-    intake_threads: ThreadPoolExecutor
+    intake_threads: SharedThreads
     metrics: EngineMetrics | None
     # The bytes of each token.
     pieces: list[bytes]
@@ -89,7 +89,7 @@ class Session:
             caller.count_request()
             submission.claim = read_claim(message, caller)
             size = message.ByteSize()
-            shared.server.admission.enter(size)
+            shared.server.admission.enter(size, key=submission.claim.name)
             submission.admitted_bytes = size
             scope_inputs(message, caller)
             if Intake.is_light(message) and shared.engine.resources.adapters.is_at_hand(message.adapter):
@@ -194,12 +194,12 @@ class Session:
             message.updates.add(handle=submission.handle, last=True, failure=final.error.to_failure())
 
     async def _prepare_off_loop(self, submission: Submission, message: pb.EngineRequest) -> None:
-        shared, loop = self._shared, asyncio.get_running_loop()
+        shared, caller_id = self._shared, submission.claim.caller
         try:
             adapter = await shared.engine.resources.adapters.get(message.adapter)
             accept = partial(shared.intake.accept, message, submission, adapter)
             # One that is here only for its adapter must not queue behind the grammars of others.
-            task = accept() if Intake.is_light(message) else await loop.run_in_executor(shared.intake_threads, accept)
+            task = accept() if Intake.is_light(message) else await shared.intake_threads.run(accept, caller_id)
             self._start(submission, task)
         except Exception as error:
             self.report(_failure(submission, error))
@@ -207,7 +207,7 @@ class Session:
     def _start(self, submission: Submission, task: Task) -> None:
         if task.answer_bytes:
             assert submission.admitted_bytes is not None
-            self._shared.server.admission.reserve(task.answer_bytes)
+            self._shared.server.admission.reserve(task.answer_bytes, key=submission.claim.name)
             submission.admitted_bytes += task.answer_bytes
         submission.task, submission.preparing, task.claim = task, None, submission.claim
         self._shared.open_tasks += 1
@@ -247,7 +247,7 @@ class Session:
             self._shared.open_tasks -= 1
         submission.task = submission.preparing = None
         if submission.admitted_bytes is not None:
-            self._shared.server.admission.leave(submission.admitted_bytes)
+            self._shared.server.admission.leave(submission.admitted_bytes, key=submission.claim.name)
 
 
 def _failure(submission: Submission, error: BaseException) -> Report:

@@ -32,7 +32,8 @@ class MonoTrack:
     def __init__(self, rate: int, max_seconds: int, field: str) -> None:
         self.seconds = 0.0
         self._rate, self._max_seconds, self._field = rate, max_seconds, field
-        self._pieces: list[NDArray[np.float32]] = []
+        # It grows in place, where joining pieces would hold an hour of sound twice.
+        self._samples = bytearray()
         self._resampler: av.AudioResampler | None = None
         self._format: tuple[str, str, int] | None = None
         self._changes = 0
@@ -46,13 +47,13 @@ class MonoTrack:
 
     def add_silence(self, seconds: float) -> None:
         self._lengthen(seconds)
-        self._pieces.append(np.zeros(round(seconds * self._rate), np.float32))
+        self._samples += np.zeros(round(seconds * self._rate), np.float32).data
 
     def finish(self) -> NDArray[np.float32]:
         self._resample(None)
-        if self._resampler is None or not any(map(len, self._pieces)):
+        if self._resampler is None or not self._samples:
             raise FieldError(self._field, "holds no sound; needs at least 1 sample")
-        samples: NDArray[np.float32] = np.concatenate(self._pieces)
+        samples = np.frombuffer(self._samples, np.float32)
         if not np.isfinite(samples).all():
             raise FieldError(self._field, "holds NaN or infinity; every sample must be finite")
         return samples
@@ -77,7 +78,7 @@ class MonoTrack:
     def _resample(self, frame: av.AudioFrame | None) -> None:
         for resampled in self._resampler.resample(frame) if self._resampler else ():
             # FFmpeg's own downmix of floats is louder than either channel, so channels are averaged here.
-            self._pieces.append(resampled.to_ndarray().mean(axis=0, dtype=np.float32))
+            self._samples += resampled.to_ndarray().mean(axis=0, dtype=np.float32).data
 
 
 def play(container: InputContainer, stream: av.AudioStream, track: MonoTrack, field: str) -> bool:

@@ -29,23 +29,30 @@ class SpeechProcessor:
         self._window = np.hanning(self._extractor.n_fft + 1)[:-1]
 
     def process(self, samples: NDArray[np.float32], options: MediaOptions) -> MediaItem:
+        """It may write to `samples`, since a copy of an hour takes 230 MB."""
         if options.do_normalize:
-            spread = np.sqrt(samples.var(dtype=np.float64) + 1e-7)
-            samples = ((samples - samples.mean(dtype=np.float64)) / spread).astype(np.float32)
+            samples -= samples.mean(dtype=np.float64)
+            samples /= np.sqrt(np.einsum("i,i", samples, samples, dtype=np.float64) / len(samples) + 1e-7)
         seconds = len(samples) / self.sample_rate
         # A clip is padded to one window. Longer audio stays as it is, for the engine to walk through.
-        samples = np.pad(samples, (0, max(0, self._extractor.n_samples - len(samples))))
+        if len(samples) < self._extractor.n_samples:
+            samples = np.pad(samples, (0, self._extractor.n_samples - len(samples)))
         return MediaItem(pb.MODALITY_AUDIO, {"input_features": self._log_mel(samples)}, seconds=seconds)
 
     def _log_mel(self, samples: NDArray[np.float32]) -> NDArray[np.float32]:
-        width, filters = len(self._window), self._extractor.mel_filters
-        frames = sliding_window_view(np.pad(samples, width // 2, "reflect"), width)[:: self._extractor.hop_length][:-1]
-        mel = np.empty((filters.shape[1], len(frames)), np.float32)
-        for start in range(0, len(frames), _FRAMES_AT_ONCE):
-            spectrum = np.fft.rfft(frames[start : start + _FRAMES_AT_ONCE] * self._window)
+        filters, count = self._extractor.mel_filters, len(samples) // self._extractor.hop_length
+        mel = np.empty((filters.shape[1], count), np.float32)
+        for start in range(0, count, _FRAMES_AT_ONCE):
+            spectrum = np.fft.rfft(self._frames(samples, start, min(start + _FRAMES_AT_ONCE, count)) * self._window)
             power = (spectrum.real**2 + spectrum.imag**2) @ filters
             mel[:, start : start + _FRAMES_AT_ONCE] = np.log10(np.maximum(power, 1e-10)).T
         np.maximum(mel, mel.max() - 8, out=mel)
         mel += 4
         mel /= 4
         return mel
+
+    def _frames(self, samples: NDArray[np.float32], start: int, stop: int) -> NDArray[np.float32]:
+        """Each is centred on its hop, and sees the sound mirrored past either end."""
+        width, hop, last = len(self._window), self._extractor.hop_length, len(samples) - 1
+        places = np.abs(np.arange(start * hop, (stop - 1) * hop + width) - width // 2)
+        return sliding_window_view(samples[np.minimum(places, 2 * last - places)], width)[::hop]

@@ -26,7 +26,7 @@ from tandem.v1 import config_pb2 as tandem_dot_v1_dot_config__pb2
 from tandem.v1 import outputs_pb2 as tandem_dot_v1_dot_outputs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atandem/v1/embeddings.proto\x12\ttandem.v1\x1a\x16tandem/v1/config.proto\x1a\x17tandem/v1/outputs.proto\"\xc0\x01\n\x0c\x45mbedRequest\x12%\n\x06inputs\x18\x01 \x03(\x0b\x32\x15.tandem.v1.EmbedInput\x12\r\n\x05model\x18\x02 \x01(\t\x12+\n\x07options\x18\x03 \x01(\x0b\x32\x1a.tandem.v1.EncodingOptions\x12\x17\n\ndimensions\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x11\n\tnormalize\x18\x05 \x01(\x08\x12\x12\n\nrequest_id\x18\x06 \x01(\tB\r\n\x0b_dimensions\"K\n\nEmbedInput\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12%\n\x06tokens\x18\x02 \x01(\x0b\x32\x13.tandem.v1.TokenIdsH\x00\x42\x06\n\x04kind\"\xb8\x01\n\x0f\x45ncodingOptions\x12\x15\n\x0bprompt_name\x18\x01 \x01(\tH\x00\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\x17\n\nmax_length\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x15\n\x08truncate\x18\x04 \x01(\x08H\x02\x88\x01\x01\x12\x17\n\ncache_salt\x18\x05 \x01(\tH\x03\x88\x01\x01\x42\x08\n\x06prefixB\r\n\x0b_max_lengthB\x0b\n\t_truncateB\r\n\x0b_cache_salt\"n\n\rEmbedResponse\x12(\n\nembeddings\x18\x01 \x03(\x0b\x32\x14.tandem.v1.Embedding\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.tandem.v1.Usage\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\xec\x01\n\rRerankRequest\x12\r\n\x05query\x18\x01 \x01(\t\x12\x11\n\tdocuments\x18\x02 \x03(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12+\n\x07options\x18\x04 \x01(\x0b\x32\x1a.tandem.v1.EncodingOptions\x12\x12\n\x05top_n\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x11\n\tnormalize\x18\x06 \x01(\x08\x12 \n\x13max_document_tokens\x18\x07 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\nrequest_id\x18\x08 \x01(\tB\x08\n\x06_top_nB\x16\n\x14_max_document_tokens\"q\n\x0eRerankResponse\x12*\n\x07results\x18\x01 \x03(\x0b\x32\x19.tandem.v1.RankedDocument\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.tandem.v1.Usage\x12\x12\n\nrequest_id\x18\x03 \x01(\t\".\n\x0eRankedDocument\x12\r\n\x05index\x18\x01 \x01(\x05\x12\r\n\x05score\x18\x02 \x01(\x02*T\n\tModelTask\x12\x1a\n\x16MODEL_TASK_UNSPECIFIED\x10\x00\x12\x14\n\x10MODEL_TASK_EMBED\x10\x01\x12\x15\n\x11MODEL_TASK_RERANK\x10\x02\x42J\n\ttandem.v1B\x0f\x45mbeddingsProtoP\x01Z\x1etandem.example/client/tandemv1\xaa\x02\tTandem.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atandem/v1/embeddings.proto\x12\ttandem.v1\x1a\x16tandem/v1/config.proto\x1a\x17tandem/v1/outputs.proto\"\xe4\x01\n\x0c\x45mbedRequest\x12%\n\x06inputs\x18\x01 \x03(\x0b\x32\x15.tandem.v1.EmbedInput\x12\r\n\x05model\x18\x02 \x01(\t\x12+\n\x07options\x18\x03 \x01(\x0b\x32\x1a.tandem.v1.EncodingOptions\x12\x17\n\ndimensions\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x11\n\tnormalize\x18\x05 \x01(\x08\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x15\n\x08priority\x18\x07 \x01(\x05H\x01\x88\x01\x01\x42\r\n\x0b_dimensionsB\x0b\n\t_priority\"K\n\nEmbedInput\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12%\n\x06tokens\x18\x02 \x01(\x0b\x32\x13.tandem.v1.TokenIdsH\x00\x42\x06\n\x04kind\"\xb8\x01\n\x0f\x45ncodingOptions\x12\x15\n\x0bprompt_name\x18\x01 \x01(\tH\x00\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\x17\n\nmax_length\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x15\n\x08truncate\x18\x04 \x01(\x08H\x02\x88\x01\x01\x12\x17\n\ncache_salt\x18\x05 \x01(\tH\x03\x88\x01\x01\x42\x08\n\x06prefixB\r\n\x0b_max_lengthB\x0b\n\t_truncateB\r\n\x0b_cache_salt\"n\n\rEmbedResponse\x12(\n\nembeddings\x18\x01 \x03(\x0b\x32\x14.tandem.v1.Embedding\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.tandem.v1.Usage\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\x90\x02\n\rRerankRequest\x12\r\n\x05query\x18\x01 \x01(\t\x12\x11\n\tdocuments\x18\x02 \x03(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12+\n\x07options\x18\x04 \x01(\x0b\x32\x1a.tandem.v1.EncodingOptions\x12\x12\n\x05top_n\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x11\n\tnormalize\x18\x06 \x01(\x08\x12 \n\x13max_document_tokens\x18\x07 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\nrequest_id\x18\x08 \x01(\t\x12\x15\n\x08priority\x18\t \x01(\x05H\x02\x88\x01\x01\x42\x08\n\x06_top_nB\x16\n\x14_max_document_tokensB\x0b\n\t_priority\"q\n\x0eRerankResponse\x12*\n\x07results\x18\x01 \x03(\x0b\x32\x19.tandem.v1.RankedDocument\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.tandem.v1.Usage\x12\x12\n\nrequest_id\x18\x03 \x01(\t\".\n\x0eRankedDocument\x12\r\n\x05index\x18\x01 \x01(\x05\x12\r\n\x05score\x18\x02 \x01(\x02*T\n\tModelTask\x12\x1a\n\x16MODEL_TASK_UNSPECIFIED\x10\x00\x12\x14\n\x10MODEL_TASK_EMBED\x10\x01\x12\x15\n\x11MODEL_TASK_RERANK\x10\x02\x42J\n\ttandem.v1B\x0f\x45mbeddingsProtoP\x01Z\x1etandem.example/client/tandemv1\xaa\x02\tTandem.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,22 +34,22 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tandem.v1.embeddings_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\ttandem.v1B\017EmbeddingsProtoP\001Z\036tandem.example/client/tandemv1\252\002\tTandem.V1'
-  _globals['_MODELTASK']._serialized_start=1092
-  _globals['_MODELTASK']._serialized_end=1176
+  _globals['_MODELTASK']._serialized_start=1164
+  _globals['_MODELTASK']._serialized_end=1248
   _globals['_EMBEDREQUEST']._serialized_start=91
-  _globals['_EMBEDREQUEST']._serialized_end=283
-  _globals['_EMBEDINPUT']._serialized_start=285
-  _globals['_EMBEDINPUT']._serialized_end=360
-  _globals['_ENCODINGOPTIONS']._serialized_start=363
-  _globals['_ENCODINGOPTIONS']._serialized_end=547
-  _globals['_EMBEDRESPONSE']._serialized_start=549
-  _globals['_EMBEDRESPONSE']._serialized_end=659
-  _globals['_EMBEDDING']._serialized_start=661
-  _globals['_EMBEDDING']._serialized_end=688
-  _globals['_RERANKREQUEST']._serialized_start=691
-  _globals['_RERANKREQUEST']._serialized_end=927
-  _globals['_RERANKRESPONSE']._serialized_start=929
-  _globals['_RERANKRESPONSE']._serialized_end=1042
-  _globals['_RANKEDDOCUMENT']._serialized_start=1044
-  _globals['_RANKEDDOCUMENT']._serialized_end=1090
+  _globals['_EMBEDREQUEST']._serialized_end=319
+  _globals['_EMBEDINPUT']._serialized_start=321
+  _globals['_EMBEDINPUT']._serialized_end=396
+  _globals['_ENCODINGOPTIONS']._serialized_start=399
+  _globals['_ENCODINGOPTIONS']._serialized_end=583
+  _globals['_EMBEDRESPONSE']._serialized_start=585
+  _globals['_EMBEDRESPONSE']._serialized_end=695
+  _globals['_EMBEDDING']._serialized_start=697
+  _globals['_EMBEDDING']._serialized_end=724
+  _globals['_RERANKREQUEST']._serialized_start=727
+  _globals['_RERANKREQUEST']._serialized_end=999
+  _globals['_RERANKRESPONSE']._serialized_start=1001
+  _globals['_RERANKRESPONSE']._serialized_end=1114
+  _globals['_RANKEDDOCUMENT']._serialized_start=1116
+  _globals['_RANKEDDOCUMENT']._serialized_end=1162
 # @@protoc_insertion_point(module_scope)

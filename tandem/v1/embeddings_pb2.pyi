@@ -18,20 +18,22 @@ MODEL_TASK_EMBED: ModelTask
 MODEL_TASK_RERANK: ModelTask
 
 class EmbedRequest(_message.Message):
-    __slots__ = ("inputs", "model", "options", "dimensions", "normalize", "request_id")
+    __slots__ = ("inputs", "model", "options", "dimensions", "normalize", "request_id", "priority")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
     NORMALIZE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[EmbedInput]
     model: str
     options: EncodingOptions
     dimensions: int
     normalize: bool
     request_id: str
-    def __init__(self, inputs: _Optional[_Iterable[_Union[EmbedInput, _Mapping]]] = ..., model: _Optional[str] = ..., options: _Optional[_Union[EncodingOptions, _Mapping]] = ..., dimensions: _Optional[int] = ..., normalize: bool = ..., request_id: _Optional[str] = ...) -> None: ...
+    priority: int
+    def __init__(self, inputs: _Optional[_Iterable[_Union[EmbedInput, _Mapping]]] = ..., model: _Optional[str] = ..., options: _Optional[_Union[EncodingOptions, _Mapping]] = ..., dimensions: _Optional[int] = ..., normalize: bool = ..., request_id: _Optional[str] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class EmbedInput(_message.Message):
     __slots__ = ("text", "tokens")
@@ -72,7 +74,7 @@ class Embedding(_message.Message):
     def __init__(self, values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class RerankRequest(_message.Message):
-    __slots__ = ("query", "documents", "model", "options", "top_n", "normalize", "max_document_tokens", "request_id")
+    __slots__ = ("query", "documents", "model", "options", "top_n", "normalize", "max_document_tokens", "request_id", "priority")
     QUERY_FIELD_NUMBER: _ClassVar[int]
     DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +83,7 @@ class RerankRequest(_message.Message):
     NORMALIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_DOCUMENT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     query: str
     documents: _containers.RepeatedScalarFieldContainer[str]
     model: str
@@ -89,7 +92,8 @@ class RerankRequest(_message.Message):
     normalize: bool
     max_document_tokens: int
     request_id: str
-    def __init__(self, query: _Optional[str] = ..., documents: _Optional[_Iterable[str]] = ..., model: _Optional[str] = ..., options: _Optional[_Union[EncodingOptions, _Mapping]] = ..., top_n: _Optional[int] = ..., normalize: bool = ..., max_document_tokens: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
+    priority: int
+    def __init__(self, query: _Optional[str] = ..., documents: _Optional[_Iterable[str]] = ..., model: _Optional[str] = ..., options: _Optional[_Union[EncodingOptions, _Mapping]] = ..., top_n: _Optional[int] = ..., normalize: bool = ..., max_document_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class RerankResponse(_message.Message):
     __slots__ = ("results", "usage", "request_id")

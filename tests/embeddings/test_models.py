@@ -132,7 +132,7 @@ def test_what_an_engine_refuses(embedding):
     good = token_inputs([5, 6])
     assert "only embeds" in embedding.engine.refusal([5], grpc.StatusCode.FAILED_PRECONDITION)
     assert "pooling.inputs: is empty" in refusal(pooling={})
-    assert "config: is set beside pooling" in refusal(pooling={"inputs": [good]}, config={"top_k": 1})
+    assert "config.top_k: is set beside pooling" in refusal(pooling={"inputs": [good]}, config={"top_k": 1})
     assert "unpooled_tokens: got 2" in refusal(pooling={"inputs": [good], "unpooled_tokens": 2})
     for bad in ([40], [5] * 301, []):
         assert "inputs[1].decoder_only.prompt_token_ids" in refusal(pooling={"inputs": [good, token_inputs(bad)]})

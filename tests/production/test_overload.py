@@ -80,6 +80,26 @@ def test_a_full_preprocessor_refuses_all_but_health_and_info(narrow_steps, new_f
     assert cluster.count(front, "tandem_requests", "RESOURCE_EXHAUSTED") == 2
 
 
+def test_a_key_that_fills_both_services_does_not_lock_out_another(llama, trap):
+    with (
+        cluster.engine(llama, trap.env, max_engine_requests=8) as engine,
+        cluster.front(llama, engine, max_requests=8, api_key=["greedy", "modest"]) as front,
+    ):
+
+        def send(key, **config):
+            return stub(front).Generate.future(request(**config), metadata=[("authorization", f"Bearer {key}")])
+
+        trap.arm()
+        calls = [send("greedy", **trap.at(20)) for _ in range(8)]
+        trap.caught(engine)
+        services.wait_until(lambda: front.metrics()["tandem_preprocess_seconds_count"] == 8)
+        assert send("greedy").code() == Code.RESOURCE_EXHAUSTED
+        calls.append(send("modest"))
+        services.wait_until(lambda: front.metrics()["tandem_preprocess_seconds_count"] == 9)
+        trap.release()
+        assert [call.result().usage.generated_tokens for call in calls] == [40] * 9
+
+
 def test_the_bytes_of_requests_are_bounded_too(narrow_steps, new_front, trap):
     front = new_front(narrow_steps, max_held_megabytes=1)
     large = request(2)

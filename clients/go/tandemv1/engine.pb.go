@@ -39,7 +39,8 @@ type EngineRequest struct {
 	// One of the engine's `adapters`; any other name is NOT_FOUND. Unset: the model itself.
 	Adapter string        `protobuf:"bytes,20,opt,name=adapter,proto3" json:"adapter,omitempty"`
 	Layout  *AnswerLayout `protobuf:"bytes,8,opt,name=layout,proto3" json:"layout,omitempty"`
-	// For a model that embeds or reranks, in place of inputs, config and output. The answer is in `pooled`.
+	// For a model that embeds or reranks, in place of inputs and output. Of config, only priority may be set.
+	// The answer is in `pooled`.
 	Pooling *PoolingRequest `protobuf:"bytes,30,opt,name=pooling,proto3" json:"pooling,omitempty"`
 	// Whom a preprocessor sends this for. Unset: the call's own API key or, with no keys, its connection.
 	Sender *Sender `protobuf:"bytes,40,opt,name=sender,proto3" json:"sender,omitempty"`

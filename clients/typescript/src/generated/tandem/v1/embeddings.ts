@@ -34,6 +34,8 @@ export interface EmbedRequest {
   /** Scale to unit length, even if the checkpoint does not. */
   normalize: boolean;
   requestId: string;
+  /** As in GenerationConfig. */
+  priority?: number | undefined;
 }
 
 export interface EmbedInput {
@@ -91,6 +93,8 @@ export interface RerankRequest {
   /** Each document is first cut to this many tokens. */
   maxDocumentTokens?: number | undefined;
   requestId: string;
+  /** As in GenerationConfig. */
+  priority?: number | undefined;
 }
 
 export interface RerankResponse {
@@ -107,7 +111,15 @@ export interface RankedDocument {
 }
 
 function createBaseEmbedRequest(): EmbedRequest {
-  return { inputs: [], model: "", options: undefined, dimensions: undefined, normalize: false, requestId: "" };
+  return {
+    inputs: [],
+    model: "",
+    options: undefined,
+    dimensions: undefined,
+    normalize: false,
+    requestId: "",
+    priority: undefined,
+  };
 }
 
 export const EmbedRequest: MessageFns<EmbedRequest> = {
@@ -129,6 +141,9 @@ export const EmbedRequest: MessageFns<EmbedRequest> = {
     }
     if (message.requestId !== "") {
       writer.uint32(50).string(message.requestId);
+    }
+    if (message.priority !== undefined) {
+      writer.uint32(56).int32(message.priority);
     }
     return writer;
   },
@@ -194,6 +209,14 @@ export const EmbedRequest: MessageFns<EmbedRequest> = {
             message.requestId = reader.string();
             continue;
           }
+          case 7: {
+            if (tag !== 56) {
+              break;
+            }
+
+            message.priority = reader.int32();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -219,6 +242,7 @@ export const EmbedRequest: MessageFns<EmbedRequest> = {
     message.dimensions = object.dimensions ?? undefined;
     message.normalize = object.normalize ?? false;
     message.requestId = object.requestId ?? "";
+    message.priority = object.priority ?? undefined;
     return message;
   },
 };
@@ -553,6 +577,7 @@ function createBaseRerankRequest(): RerankRequest {
     normalize: false,
     maxDocumentTokens: undefined,
     requestId: "",
+    priority: undefined,
   };
 }
 
@@ -581,6 +606,9 @@ export const RerankRequest: MessageFns<RerankRequest> = {
     }
     if (message.requestId !== "") {
       writer.uint32(66).string(message.requestId);
+    }
+    if (message.priority !== undefined) {
+      writer.uint32(72).int32(message.priority);
     }
     return writer;
   },
@@ -662,6 +690,14 @@ export const RerankRequest: MessageFns<RerankRequest> = {
             message.requestId = reader.string();
             continue;
           }
+          case 9: {
+            if (tag !== 72) {
+              break;
+            }
+
+            message.priority = reader.int32();
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -689,6 +725,7 @@ export const RerankRequest: MessageFns<RerankRequest> = {
     message.normalize = object.normalize ?? false;
     message.maxDocumentTokens = object.maxDocumentTokens ?? undefined;
     message.requestId = object.requestId ?? "";
+    message.priority = object.priority ?? undefined;
     return message;
   },
 };

@@ -46,7 +46,10 @@ export interface EngineRequest {
   layout:
     | AnswerLayout
     | undefined;
-  /** For a model that embeds or reranks, in place of inputs, config and output. The answer is in `pooled`. */
+  /**
+   * For a model that embeds or reranks, in place of inputs and output. Of config, only priority may be set.
+   * The answer is in `pooled`.
+   */
   pooling:
     | PoolingRequest
     | undefined;
