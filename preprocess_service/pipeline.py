@@ -25,6 +25,7 @@ from preprocess_service.request_ids import check_request_id
 from tandem.checkpoint import Checkpoint
 from tandem.errors import FieldError, RequestError
 from tandem.security.keys import Caller, scope_inputs
+from tandem.serving.parsing import size_as_sent
 from tandem.serving.server import Server
 from tandem.serving.threads import LIGHT_BYTES, off_loop
 from tandem.settings.preprocess import PreprocessSettings
@@ -172,7 +173,7 @@ class Pipeline:
             self.record(observation, outcome, usage, relay)
 
     def _place(self, request: Message, caller: Caller) -> ExitStack:
-        return self.server.admission.place(request.ByteSize(), key=caller.label)
+        return self.server.admission.place(size_as_sent(request), key=caller.label)
 
     async def _choose_tools(self, request: GenerateRequest, caller: Caller) -> ToolUse | None:
         choose = partial(
@@ -222,16 +223,7 @@ class Pipeline:
         if request.WhichOneof("input") is None:
             raise FieldError("prompt", "is not set; a request needs prompt or inputs")
         self._engines.require_engine()
-        inputs = request.inputs
-        if request.HasField("prompt"):
-            inputs = await self._preprocess(request.prompt, "prompt", caller)
-        negative = request.negative_inputs if request.HasField("negative_inputs") else None
-        if request.HasField("negative_prompt"):
-            negative = await self._preprocess(request.negative_prompt, "negative_prompt", caller)
         message = EngineRequest(
-            inputs=inputs,
-            negative_inputs=negative,
-            config=request.config,
             output=request.output,
             request_id=request_id,
             random_key=secrets.randbits(64),
@@ -239,6 +231,13 @@ class Pipeline:
             sender=caller.as_sender(),
             adapter=self.adapter_of(request.model),
         )
+        # CopyFrom makes one copy of what may be large, where the constructor makes three.
+        message.config.CopyFrom(request.config)
+        for prompt, inputs in (("prompt", "inputs"), ("negative_prompt", "negative_inputs")):
+            if request.HasField(prompt):
+                getattr(message, inputs).CopyFrom(await self._preprocess(getattr(request, prompt), prompt, caller))
+            elif request.HasField(inputs):
+                getattr(message, inputs).CopyFrom(getattr(request, inputs))
         scope_inputs(message, caller)
         return message
 

@@ -20,6 +20,7 @@ from tandem.checkpoint import Checkpoint
 from tandem.errors import FieldError, RequestError
 from tandem.security.keys import Caller, scope_inputs
 from tandem.sentence_files import Normalize, SentenceModel, read_sentence_model
+from tandem.serving.parsing import size_as_sent
 from tandem.serving.server import Server
 from tandem.serving.threads import LIGHT_BYTES, off_loop
 from tandem.settings.preprocess import PreprocessSettings
@@ -121,7 +122,7 @@ class Pooling:
         try:
             check_request_id(request.request_id)
             caller.count_request()
-            with server.admission.place(request.ByteSize(), key=caller.label):
+            with server.admission.place(size_as_sent(request), key=caller.label):
                 yield observation
             outcome = grpc.StatusCode.OK
         except Exception as error:
@@ -150,7 +151,7 @@ class Pooling:
         assert self._model is not None
         prompt = max([request.options.prompt, *self._model.prompts.values()], key=len)
         repeated = len(prompt) + len(getattr(request, "query", ""))
-        return int(request.ByteSize()) + repeated * len(getattr(request, _inputs_field(request)))
+        return size_as_sent(request) + repeated * len(getattr(request, _inputs_field(request)))
 
     async def _run(
         self,

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tandem.errors import FieldError
 from tandem.v1 import inputs_pb2 as pb
 
-_DTYPES: dict[int, np.dtype[Any]] = {
+_DTYPES: dict["pb.DataType", np.dtype[Any]] = {
     pb.DATA_TYPE_FLOAT32: np.dtype("<f4"),
     pb.DATA_TYPE_FLOAT16: np.dtype("<f2"),
     pb.DATA_TYPE_UINT8: np.dtype("u1"),
@@ -22,13 +22,18 @@ _MAX_DIMENSIONS = 8
 
 
 def encode_tensor(array: NDArray[Any]) -> pb.Tensor:
+    write_tensor(tensor := pb.Tensor(), array)
+    return tensor
+
+
+def write_tensor(tensor: pb.Tensor, array: NDArray[Any]) -> None:
     """float64 is narrowed to float32, as the schema has nothing wider."""
     dtype = np.dtype("<f4") if array.dtype == np.float64 else array.dtype.newbyteorder("<")
     for code, known in _DTYPES.items():
         if dtype == known:
-            return pb.Tensor(
-                dtype=pb.DataType.Name(code), shape=array.shape, data=array.astype(dtype, copy=False).tobytes()
-            )
+            tensor.dtype, tensor.shape[:] = code, array.shape
+            tensor.data = array.astype(dtype, copy=False).tobytes()
+            return
     raise TypeError(f"an array of {array.dtype} cannot be sent; use one of {', '.join(map(str, _DTYPES.values()))}")
 
 

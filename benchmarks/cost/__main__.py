@@ -3,7 +3,7 @@
     python -m benchmarks.cost [--only TEXT] [--pairs 10] [--seed 0] [--no-stalls]
 
 Each call is made at a tenth of its size, at its size, and once more beside a bystander. It prints a row for each, and
-exits with 1 if any has a fault. Only the stalls need a quiet machine.
+exits with 1 if any has a fault that is not known. Only the stalls need a quiet machine.
 """
 
 import argparse
@@ -50,12 +50,17 @@ class Row(NamedTuple):
         }
         return [name for name, has_failed in checks.items() if has_failed]
 
+    @property
+    def has_new_fault(self) -> bool:
+        return not set(self.faults) <= set(self.case.known_faults)
+
     def __str__(self) -> str:
         figures = [f"{size / 1e6:.0f}" for size in (*self.whole.grown_bytes, self.whole.answer_bytes)]
         figures += [f"{cost.cpu_seconds:.2f}" for cost in (self.tenth, self.whole)]
         stall = "" if self.stall_seconds is None else f"{self.stall_seconds:.2f}"
         name = self.case.name + " (refused)" * bool(self.whole.refusal)
-        return f"| {' | '.join([name, *figures, stall, ', '.join(self.faults)])} |"
+        faults = ", ".join(fault + " (known)" * (fault in self.case.known_faults) for fault in self.faults)
+        return f"| {' | '.join([name, *figures, stall, faults])} |"
 
 
 def measure(cases: list[Case], root: Path, *, with_stalls: bool, share: float = 1.0) -> Iterator[Row]:
@@ -97,7 +102,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for row in measure(cases, Path(folder), with_stalls=not arguments.no_stalls):
             print(row, flush=True)
-            has_faults |= bool(row.faults)
+            has_faults |= row.has_new_fault
     sys.exit(has_faults)
 
 

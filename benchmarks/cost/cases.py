@@ -35,6 +35,8 @@ class Case(NamedTuple):
     model: str = "text"
     # Otherwise a refusal fails the run, since it would measure nothing.
     may_be_refused: bool = False
+    # They are printed, and do not fail the run. docs/limits.md gives their causes.
+    known_faults: tuple[str, ...] = ()
 
 
 def _generate(**fields: Any) -> Call:
@@ -132,6 +134,8 @@ def _refusable(name: str, build: Callable[[Size], Call], model: str = "text") ->
     return Case(name, build, model, may_be_refused=True)
 
 
+# grpcio and protobuf copy a whole message several times, and no other thread runs while they do.
+_COPIED = ("memory", "stall")
 _COMPLETIONS, _LONG_ANSWER = "/v1/completions", {"n": LIMITS.max_sequences, "max_tokens": 1, "echo": True}
 OTHERS = [
     Case("batch with bad words", _batch),
@@ -143,8 +147,8 @@ OTHERS = [
     Case("long chat, cut", lambda size: _cut("chat", {"messages": _turns(size)})),
     Case("/tokenize", lambda size: _post("/tokenize", prompt=_prose(size))),
     Case("/detokenize", lambda size: _post("/detokenize", tokens=[300] * size.of(_SETTINGS.max_prompt_length))),
-    _refusable("empty messages", _empty_messages),
-    _refusable("message of ids", _many_ids),
+    Case("empty messages", _empty_messages, may_be_refused=True, known_faults=_COPIED),
+    Case("message of ids", _many_ids, may_be_refused=True, known_faults=_COPIED),
     _refusable("JSON of numbers", lambda size: _post(_COMPLETIONS, prompt=[1] * size.of(10**7))),
     _refusable("JSON of fractions", lambda size: _post(_COMPLETIONS, prompt=[0.5] * size.of(10**7))),
     _refusable("JSON of arrays", lambda size: _post(_COMPLETIONS, prompt="a", bad_words_ids=[[1]] * size.of(990_000))),
@@ -156,13 +160,13 @@ OTHERS = [
     _refusable("chat of many turns", lambda size: _post("/v1/chat/completions", messages=_turns(size))),
     _refusable("response of many turns", lambda size: _post("/v1/responses", input=_turns(size))),
     _refusable("message of many turns", lambda size: _post("/v1/messages", messages=_turns(size), max_tokens=1)),
-    Case("large file", _large_file, "gemma"),
+    Case("large file", _large_file, "gemma", known_faults=_COPIED),
     Case("large PNG", partial(_picture, "RGB"), "gemma"),
     Case("large PNG with alpha", partial(_picture, "RGBA"), "qwen"),
     Case("enlarged picture", partial(_enlarged, 2**21, is_video=False), "qwen"),
     Case("enlarged video", partial(_enlarged, 2**24, is_video=True), "qwen"),
     _refusable("video enlarged past a message", lambda size: _enlarged(2**28, Size(1, 0), is_video=True), "qwen"),
-    Case("an hour of WAV", _recording, "speech"),
+    Case("an hour of WAV", _recording, "speech", known_faults=_COPIED),
     Case("many texts to embed", lambda size: _embed([_prose(Size(1, 0), 900)] * size.of(4096)), "embedder"),
     Case("a long text to embed", lambda size: _embed([_prose(size)]), "embedder"),
     Case("a long query", _rerank, "reranker"),

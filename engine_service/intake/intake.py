@@ -48,12 +48,12 @@ class Intake:
         self._options = OptionReader(resources.host.vocab_size, resources.settings)
 
     @staticmethod
-    def is_light(message: EngineRequest) -> bool:
+    def is_light(message: EngineRequest, size: int) -> bool:
         """Whether `accept` is sure to be too quick to hold up the event loop."""
         config = message.config
         runs_code = config.logits_processors or config.stopping_criteria or config.HasField("custom_generate")
         compiles = config.HasField("constraint") or message.layout.HasField("thought") or message.layout.triggers
-        return not runs_code and not compiles and message.ByteSize() < _LIGHT_REQUEST_BYTES
+        return not runs_code and not compiles and size < _LIGHT_REQUEST_BYTES
 
     def accept(self, message: EngineRequest, submission: Any, adapter: Adapter | None = None) -> Task:
         """The request's `adapter` is given if it had to be loaded."""

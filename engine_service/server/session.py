@@ -17,6 +17,7 @@ from engine_service.server.portions import PORTION_BYTES, first_portion
 from engine_service.server.responses import add_reports, estimate_bytes
 from tandem.errors import RequestError, overloaded
 from tandem.security.keys import Caller, scope_inputs
+from tandem.serving.parsing import size_as_sent
 from tandem.serving.server import Server
 from tandem.serving.threads import SharedThreads
 from tandem.telemetry.observing import Observation
@@ -88,14 +89,15 @@ class Session:
         try:
             caller.count_request()
             submission.claim = read_claim(message, caller)
-            size = message.ByteSize()
+            size = size_as_sent(message)
             shared.server.admission.enter(size, key=submission.claim.name)
             submission.admitted_bytes = size
             scope_inputs(message, caller)
-            if Intake.is_light(message) and shared.engine.resources.adapters.is_at_hand(message.adapter):
+            is_light = Intake.is_light(message, size)
+            if is_light and shared.engine.resources.adapters.is_at_hand(message.adapter):
                 self._start(submission, shared.intake.accept(message, submission))
             else:
-                submission.preparing = asyncio.create_task(self._prepare_off_loop(submission, message))
+                submission.preparing = asyncio.create_task(self._prepare_off_loop(submission, message, is_light))
         except Exception as error:
             self.report(_failure(submission, error))
 
@@ -193,13 +195,13 @@ class Session:
         if final.error is not None:
             message.updates.add(handle=submission.handle, last=True, failure=final.error.to_failure())
 
-    async def _prepare_off_loop(self, submission: Submission, message: pb.EngineRequest) -> None:
+    async def _prepare_off_loop(self, submission: Submission, message: pb.EngineRequest, is_light: bool) -> None:
         shared, caller_id = self._shared, submission.claim.caller
         try:
             adapter = await shared.engine.resources.adapters.get(message.adapter)
             accept = partial(shared.intake.accept, message, submission, adapter)
             # One that is here only for its adapter must not queue behind the grammars of others.
-            task = accept() if Intake.is_light(message) else await shared.intake_threads.run(accept, caller_id)
+            task = accept() if is_light else await shared.intake_threads.run(accept, caller_id)
             self._start(submission, task)
         except Exception as error:
             self.report(_failure(submission, error))

@@ -87,7 +87,9 @@ class EngineLink:
     def submit(self, request: EngineRequest, mailbox: Mailbox) -> int:
         """Returns the handle that cancels the request."""
         handle = next(self._handles)
-        message = ConnectRequest(handle=handle, submit=request).SerializeToString()
+        envelope = ConnectRequest(handle=handle)
+        envelope.submit.CopyFrom(request)
+        message = envelope.SerializeToString()
         # gRPC would close the stream over it, and every other request with it.
         if len(message) > (most := self._max_message_bytes):
             raise FieldError("prompt", f"takes {len(message)} bytes once preprocessed; at most {most} are allowed")

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from numpy.typing import NDArray
 
-from tandem.tensors import encode_tensor
+from tandem.tensors import write_tensor
 from tandem.v1 import inputs_pb2 as pb
 
 
@@ -35,8 +36,16 @@ class MediaItem:
     def size(self) -> int:
         return sum(array.nbytes for array in self.features.values()) + len(self.expansion)
 
-    def to_message(self, placeholders: list[pb.TokenRange]) -> pb.MultiModalData:
-        features = {name: encode_tensor(array) for name, array in self.features.items()}
-        return pb.MultiModalData(
-            modality=self.modality, features=features, placeholders=placeholders, uuid=self.uuid, seconds=self.seconds
+
+class PlacedItem(NamedTuple):
+    item: MediaItem
+    placeholders: Sequence[pb.TokenRange] = ()
+
+    def add_to(self, messages: RepeatedCompositeFieldContainer[pb.MultiModalData]) -> None:
+        """Written in place, since a message that is put into another is copied three times."""
+        item = self.item
+        message = messages.add(
+            modality=item.modality, placeholders=self.placeholders, uuid=item.uuid, seconds=item.seconds
         )
+        for name, array in item.features.items():
+            write_tensor(message.features[name], array)

@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict, deque
 
-from preprocess_service.media.items import MediaItem
+from preprocess_service.media.items import MediaItem, PlacedItem
 from preprocess_service.media.vision.base import Mark, VisionProcessor
 from preprocess_service.prompts.tokenize import TextTokenizer
 from preprocess_service.prompts.tokens import Tokens
@@ -53,11 +53,11 @@ class Placeholders:
         if count > needed:
             raise FieldError(field, f"got {count} placeholder tokens, of which its media fill only {needed}")
 
-    def locate(self, ids: list[int], items: list[MediaItem], cut_field: str) -> list[pb.MultiModalData]:
+    def locate(self, ids: list[int], items: list[MediaItem], cut_field: str) -> list[PlacedItem]:
         runs = self._runs(ids, items)
         if runs is None:
             raise FieldError(cut_field, f"got {len(ids)}, which cuts into an image or a video; allow more tokens")
-        return [item.to_message(own) for item, own in zip(items, runs, strict=True)]
+        return [PlacedItem(item, own) for item, own in zip(items, runs, strict=True)]
 
     def _match(self, marks: list[Mark], items: list[MediaItem], field: str) -> list[MediaItem]:
         """The item that each mark stands for."""

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from preprocess_service.media.items import MediaItem, MediaSource
+from preprocess_service.media.items import MediaItem, MediaSource, PlacedItem
 from preprocess_service.media.loader import MediaLoader
 from preprocess_service.media.options import MediaOptions
 from preprocess_service.prompts.chat import ChatTemplate, Conversation
@@ -42,7 +42,7 @@ class _Source:
 
     tokens: Tokens = field(default_factory=lambda: Tokens([]))
     embeds: pb.Tensor | None = None
-    media: list[pb.MultiModalData] = field(default_factory=list)
+    media: list[PlacedItem] = field(default_factory=list)
 
 
 class Preprocessor:
@@ -128,13 +128,15 @@ class Preprocessor:
             prompt_embeds=source.embeds,
             position_ids=tokens.positions,
             token_type_ids=tokens.types,
-            multi_modal_data=source.media,
             mm_processor_kwargs=prompt.mm_processor_kwargs,
             cache_salt=options.salt,
         )
-        return pb.ProcessorInputs(
+        whole = pb.ProcessorInputs(
             decoder_only=inputs, prompt=tokens.text, truncated_tokens=tokens.truncated, padding_tokens=tokens.padding
         )
+        for placed in source.media:
+            placed.add_to(whole.decoder_only.multi_modal_data)
+        return whole
 
     def _for_encoder_decoder(self, prompt: pb.Prompt, options: _Options) -> pb.ProcessorInputs:
         pair, field = prompt.encoder_decoder, f"{options.field}.encoder_decoder"
@@ -150,16 +152,18 @@ class Preprocessor:
             encoder_prompt_token_ids=source.tokens.ids,
             encoder_prompt_embeds=None if skips_encoder else source.embeds,
             encoder_outputs=source.embeds if skips_encoder else None,
-            encoder_multi_modal_data=source.media,
             decoder_prompt_token_ids=prefix.ids,
             decoder_position_ids=prefix.positions,
             mm_processor_kwargs=prompt.mm_processor_kwargs,
             cache_salt=options.salt,
         )
         tokens = source.tokens
-        return pb.ProcessorInputs(
+        whole = pb.ProcessorInputs(
             encoder_decoder=inputs, prompt=tokens.text, truncated_tokens=tokens.truncated, padding_tokens=prefix.padding
         )
+        for placed in source.media:
+            placed.add_to(whole.encoder_decoder.encoder_multi_modal_data)
+        return whole
 
     def _read_prompt(self, prompt: pb.Prompt, options: _Options) -> _Source:
         if prompt.HasField("chat") and not self._media.speech:
@@ -202,7 +206,7 @@ class Preprocessor:
             raise FieldError(f"{field}.media", f"got {len(media)} items; {self._model} needs exactly 1 audio clip")
         if options.cut:
             raise FieldError(options.cut.field, f"got {options.cut.length}, but audio has no tokens to cut")
-        return _Source(media=[item.to_message([]) for item in self._load(media, options, None)])
+        return _Source(media=[PlacedItem(item) for item in self._load(media, options, None)])
 
     def _read_embeds(self, tensor: pb.Tensor, field: str, options: _Options) -> _Source:
         embeds, truncated = read_embeds(tensor, field, self._width, options.room, options.cut)

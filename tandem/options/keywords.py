@@ -55,7 +55,7 @@ def set_json_keyword(values: dict[str, Any], keyword: str, value: Any) -> None:
 def as_numbers(value: Any) -> Any:
     """As in protobuf's JSON, a number may be quoted, and an integer may have a point."""
     if isinstance(value, list):
-        return [as_numbers(each) for each in value]
+        return value if all(type(each) is int for each in value) else [as_numbers(each) for each in value]
     if isinstance(value, bool):
         return float(value)
     if isinstance(value, str):

@@ -1,11 +1,12 @@
 """Parses a gRPC request, once it has been measured: two bytes of it can become a hundred."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from tandem.errors import FieldError
 from tandem.security.keys import Caller
@@ -19,6 +20,7 @@ _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _OPAQUE = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
 # A number with a tag of its own takes little room, but as much time as a part.
 _TAGGED_NUMBERS_A_PART = 8
+_last_parsed_bytes = ContextVar("last_parsed_bytes", default=0)
 
 
 class Contents(NamedTuple):
@@ -61,7 +63,13 @@ class Parser:
         return None
 
 
+def size_as_sent(request: Message) -> int:
+    """Of the request that this task is serving. `ByteSize` would serialize it, so only an HTTP call's is asked."""
+    return _last_parsed_bytes.get() or request.ByteSize()
+
+
 def parse(data: bytes, deserialize: Callable[[bytes], T]) -> T:
+    _last_parsed_bytes.set(len(data))
     try:
         return deserialize(data)
     except DecodeError as error:

@@ -23,6 +23,13 @@ def test_each_check_can_fail():
     ]
 
 
+def test_a_known_fault_excuses_no_other():
+    case, call, cheap = Case("a", None, known_faults=("memory",)), Call("Generate", b""), Cost("", 0, (0, 0), 0.2)
+    large = cheap._replace(grown_bytes=(4e8, 0))
+    assert [Row(case, call, cheap, large, stall).has_new_fault for stall in (0.1, 1.5)] == [False, True]
+    assert "memory (known)" in str(Row(case, call, cheap, large, 0.1))
+
+
 @pytest.mark.slow
 def test_the_options_cases_are_answered(tmp_path):
     cases = all_cases(0, 0)[: len(OPTIONS)]
