@@ -6,7 +6,7 @@ PROGRAMS := .venv-programs
 
 # None of these may download anything or need another language's toolchain.
 QUICK_TESTS := tests/tandem tests/compatibility tests/clients/python/test_options.py \
-	$(addprefix tests/engine_service/, cache scheduling options output intake request plugins server strategies \
+	$(addprefix tests/engine_service/, cache scheduling options device intake request plugins server strategies \
 		sampling/test_selection.py kernels/test_layout.py test_oracle.py \
 		'test_parity.py::test_any_combination_of_options[0]' 'test_parity.py::test_family[t5]') \
 	$(addprefix tests/preprocess_service/, engines/test_relay.py fronts/http/test_openai.py) \
