@@ -16,7 +16,7 @@ from tandem.settings.preprocess import PreprocessSettings
 T = TypeVar("T")
 
 MOST_PARTS = 2_000_000
-_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_VARINT, _FIXED64, _DELIMITED, _OPENS_GROUP, _CLOSES_GROUP, _FIXED32 = range(6)
 _OPAQUE = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
 # A number with a tag of its own takes little room, but as much time as a part.
 _TAGGED_NUMBERS_A_PART = 8
@@ -80,6 +80,8 @@ def measure(data: bytes, descriptor: Any, most_parts: int) -> Contents:
     """It stops at `most_parts`. What is malformed is left to `parse`."""
     signed = np.frombuffer(data, np.int8)
     parts, numbers, at, open_messages = 0, 0, 0, [(len(data), descriptor)]
+    # No message here has a group, so protobuf keeps what is in one as bytes, whatever its tags say.
+    open_groups = 0
     try:
         for _ in range(_TAGGED_NUMBERS_A_PART * most_parts):
             if at >= len(data) or parts >= most_parts:
@@ -91,7 +93,8 @@ def measure(data: bytes, descriptor: Any, most_parts: int) -> Contents:
             if kind == _DELIMITED:
                 size, at = _varint(data, at)
                 parts += 1
-                field = open_messages[-1][1].fields_by_number.get(tag >> 3) if tag < 2**32 else None
+                may_be_known = tag < 2**32 and not open_groups
+                field = open_messages[-1][1].fields_by_number.get(tag >> 3) if may_be_known else None
                 if field is not None and field.message_type is not None:
                     open_messages.append((at + size, field.message_type))
                     continue
@@ -101,6 +104,8 @@ def measure(data: bytes, descriptor: Any, most_parts: int) -> Contents:
                 at += size
             elif kind == _VARINT:
                 _, at = _varint(data, at)
+            elif kind in (_OPENS_GROUP, _CLOSES_GROUP):
+                open_groups += 1 if kind == _OPENS_GROUP else -1
             else:
                 at += {_FIXED64: 8, _FIXED32: 4}.get(kind, 0)
     except IndexError:

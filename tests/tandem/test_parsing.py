@@ -40,3 +40,10 @@ def test_damaged_bytes_are_left_to_the_parser():
     for _ in range(2000):
         at = rng.randrange(30)
         assert measure(DATA[:at] + rng.randbytes(12) + DATA[at + 1 :], GenerateRequest.DESCRIPTOR, 50).parts <= 50
+
+
+def test_an_unknown_group_hides_nothing_that_follows_it():
+    # As a prompt, these bytes would say that a string of 256 MB comes next.
+    group = b"\x7b" + bytes([GenerateRequest.PROMPT_FIELD_NUMBER << 3 | 2, 5]) + b"\x7a\xff\xff\xff\x7f" + b"\x7c"
+    assert parse(group + DATA).config.top_p == 0.5
+    assert measure(group + DATA, GenerateRequest.DESCRIPTOR, 100) == (10, 4)
