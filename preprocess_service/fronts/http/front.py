@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
 from typing import Any, Protocol, TypeVar
 
@@ -12,6 +12,7 @@ from grpc import StatusCode
 
 from preprocess_service.catalog import Catalog
 from preprocess_service.fronts.http.bodies import B, Json, parse_body
+from preprocess_service.fronts.http.uploads import Form, decode_parts, receive_bytes, receive_parts
 from preprocess_service.pipeline import Pipeline
 from tandem.errors import FieldError, RequestError, first_line
 from tandem.security.keys import Caller
@@ -66,18 +67,18 @@ class Front:
         self, request: web.Request, caller: Caller, kind: type[B], translate: Callable[[B, NamedModel], T]
     ) -> tuple[T, Pipeline]:
         """Gives what `translate` makes of the body, and the pipeline that its `model` names."""
-        async with self._receiving(request, caller, request.read, "readable") as data:
+        async with self._receiving(request, caller, receive_bytes, "readable") as data:
             body: Any = await off_loop(lambda: parse_body(kind, data), len(data), caller)
             model = NamedModel(self.catalog, body.model)
             return await off_loop(lambda: translate(body, model), len(data), caller), model.pipeline
 
-    async def read_form(self, request: web.Request, caller: Caller, translate: Callable[[Mapping[str, Any]], T]) -> T:
-        async with self._receiving(request, caller, request.post, "a valid multipart form") as form:
-            return await threads.off_loop(lambda: translate(form), caller)
+    async def read_form(self, request: web.Request, caller: Caller, translate: Callable[[Form], T]) -> T:
+        async with self._receiving(request, caller, receive_parts, "a valid multipart form") as parts:
+            return await threads.off_loop(lambda: translate(decode_parts(parts)), caller)
 
     @asynccontextmanager
     async def _receiving(
-        self, request: web.Request, caller: Caller, read: Callable[[], Coroutine[None, None, T]], kind: str
+        self, request: web.Request, caller: Caller, read: Callable[[web.Request], Awaitable[T]], kind: str
     ) -> AsyncIterator[T]:
         """A body holds a place until it is translated. What is refused here never reaches the pipeline's count."""
         results, size = self.server.observer.results, request.content_length or 0
@@ -86,7 +87,7 @@ class Front:
             raise web.HTTPRequestEntityTooLarge(self.max_body_bytes, size)
         try:
             with self.server.admission.place(0, key=caller.label) as place:
-                reading = asyncio.create_task(_blaming_the_body(read, kind))
+                reading = asyncio.create_task(_blaming_the_body(lambda: read(request), kind))
                 try:
                     await self._charge_as_it_arrives(request, reading, place, caller.label)
                     received = reading.result()

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic_core import from_json
@@ -19,7 +20,7 @@ _LEADING_IDS = re.compile(r"\[[0-9 \t\r\n,]*,")
 def parse_json(data: bytes) -> Any:
     try:
         text = data.decode(json.detect_encoding(data))
-        if sum(map(text.count, '"[{,')) <= MOST_OF_A_KIND:
+        if _most_values(text) <= MOST_OF_A_KIND:
             return _parse_strictly(text)
         # Only ids may be this many, so all else is measured and checked without them.
         outline = _LEADING_IDS.sub("[", text, MOST_OF_A_KIND)
@@ -28,6 +29,15 @@ def parse_json(data: bytes) -> Any:
         return _parse_with_many_ids(text)
     except ValueError as error:
         raise FieldError("body", f"is not valid JSON: {error}") from None
+
+
+def check_texts(texts: Iterable[str]) -> None:
+    """For the fields of a form, which may be JSON."""
+    _check_count(sum(map(_most_values, texts)), "quotes, brackets and commas in its fields")
+
+
+def _most_values(text: str) -> int:
+    return sum(map(text.count, '"[{,'))
 
 
 def _parse_strictly(text: str) -> Any:

@@ -2,7 +2,7 @@
 
 import html
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -16,8 +16,10 @@ from preprocess_service.fronts.http.bodies import Json, Refused, validate
 from preprocess_service.fronts.http.errors import Failure
 from preprocess_service.fronts.http.front import Front, NamedModel, off_loop
 from preprocess_service.fronts.http.options import DecodingBody, require_one_output
+from preprocess_service.fronts.http.parsing import check_texts
 from preprocess_service.fronts.http.running import Answer, Piece, run
 from preprocess_service.fronts.http.translation import Translation
+from preprocess_service.fronts.http.uploads import Form
 from tandem.errors import FieldError, RequestError
 from tandem.options.keywords import TRANSCRIPTION
 from tandem.security.keys import Caller
@@ -55,8 +57,8 @@ async def translate_speech(front: Front, request: web.Request) -> web.StreamResp
     return await transcribe(front, request, task="translate")
 
 
-def _read_form(form: Mapping[str, Any], task: str | None) -> tuple[Translation, TranscriptionBody]:
-    if not isinstance(upload := form.get("file"), web.FileField):
+def _read_form(form: Form, task: str | None) -> tuple[Translation, TranscriptionBody]:
+    if not isinstance(audio := next((value for name, value in form if name == "file"), None), bytes):
         raise FieldError("file", "is missing; send the audio as a file of a multipart form")
     body = validate(TranscriptionBody, _fields(form, task))
     if body.stream and body.response_format not in ("json", "text"):
@@ -64,7 +66,7 @@ def _read_form(form: Mapping[str, Any], task: str | None) -> tuple[Translation, 
     translation = Translation()
     translation.names |= {f"config.transcription.{name}": name for name in TRANSCRIPTION}
     translation.names |= {"config.transcription.translate": "task", "prompt.media[0]": "file"}
-    if form.get("return_timestamps") == "word":
+    if ("return_timestamps", "word") in form:
         translation.names["config.transcription.return_token_timestamps"] = "return_timestamps"
     body.read_config(translation)
     require_one_output(translation, "a transcription has one text")
@@ -79,14 +81,17 @@ def _read_form(form: Mapping[str, Any], task: str | None) -> tuple[Translation, 
         field = translation.names["config.transcription.return_token_timestamps"]
         raise FieldError(field, "asks for word times, which need the response_format verbose_json")
     _add_defaults(translation.request.config)
-    translation.request.prompt.media.add(modality=MODALITY_AUDIO, data=upload.file.read())
+    translation.request.prompt.media.add(modality=MODALITY_AUDIO, data=audio)
     return translation, body
 
 
-def _fields(form: Mapping[str, Any], task: str | None) -> Json:
-    fields = {name: _value(name, value) for name, value in form.items() if (name, value) != ("language", "")}
+def _fields(form: Form, task: str | None) -> Json:
+    check_texts(value for name, value in form if isinstance(value, str) and name not in _TEXT_FIELDS)
+    fields = {name: _value(name, value) for name, value in form if (name, value) != ("language", "")}
+    # The body lasts as long as its answer, and the request has its own copy of the audio.
+    fields["file"] = b""
     if _GRANULARITIES in fields:
-        fields[_GRANULARITIES] = [value for name, value in form.items() if name == _GRANULARITIES]
+        fields[_GRANULARITIES] = [value for name, value in form if name == _GRANULARITIES]
     if fields.get("response_format") in _TIMED_FORMATS and fields.get("return_timestamps") != "word":
         fields["return_timestamps"] = True
     if task is not None and fields.setdefault("task", task) != task:

@@ -71,8 +71,11 @@ def test_ids_may_be_quoted_or_have_a_point(puppet):
         assert call(puppet, "/v1/completions", {"prompt": [5, wrong]}).json["error"]["param"] == "prompt"
 
 
-@pytest.mark.parametrize(("pause", "problem"), [(0.02, "bytes of it came in"), (30, "nothing more of it came")])
-def test_an_upload_that_trickles_or_stops_loses_its_place(monkeypatch, pause, problem):
+@pytest.mark.parametrize(
+    ("size", "pause", "expected", "problem"),
+    [(1, 0.02, 408, "bytes of it came in"), (1, 30, 408, "nothing more of it came"), (2000, 30, 413, "size 1000")],
+)
+def test_an_upload_that_trickles_stops_or_overflows_loses_its_place(monkeypatch, size, pause, expected, problem):
     monkeypatch.setattr(front, "_UPLOAD_SILENCE_SECONDS", 0.5 if pause > 1 else 2)
     server = SimpleNamespace(listen=ListenSettings(), admission=Admission(1, 1))
     server.observer = SimpleNamespace(results=Counter())
@@ -83,15 +86,15 @@ def test_an_upload_that_trickles_or_stops_loses_its_place(monkeypatch, pause, pr
 
     async def body():
         while True:
-            yield b" "
+            yield b" " * size
             await asyncio.sleep(pause)
 
     async def main():
-        (application := web.Application()).router.add_post("/", handle)
+        (application := web.Application(client_max_size=1000)).router.add_post("/", handle)
         async with test_utils.TestServer(application) as served, aiohttp.ClientSession() as session:
             answer = await session.post(served.make_url("/"), data=body())
             return answer.status, await answer.text()
 
     status, text = asyncio.run(main())
-    assert status == 408 and problem in text
+    assert status == expected and problem in text
     assert server.admission.requests == 0

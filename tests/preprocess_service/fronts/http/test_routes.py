@@ -115,6 +115,26 @@ PART = b'--b\r\nContent-Disposition: form-data; name="file"\r\n%b\r\n\xff\r\n--b
 DEEP = b'{"prompt": "a", "json_schema": ' + b'{"items": ' * 1000 + b"{}" + b"}" * 1001
 
 
+def form(value, headers=b"", copies=1):
+    """A file, after that value of an option."""
+    field = b'--b\r\nContent-Disposition: form-data; name="num_beams"\r\n%b\r\n%b\r\n' % (headers, value)
+    return field * copies + PART.replace(b'"file"', b'"file"; filename="a"') % b""
+
+
+@pytest.mark.parametrize(
+    ("value", "headers"),
+    [
+        ("é".encode(), b""),
+        (b"\xe9", b"Content-Type: text/plain; charset=latin-1\r\n"),
+        (b"w6\r\nk=", b"Content-Transfer-Encoding: BASE64\r\n"),
+        (b"=C3=A9", b"Content-Transfer-Encoding: quoted-printable\r\n"),
+    ],
+)
+def test_a_field_of_a_form_is_decoded(puppet, value, headers):
+    error = call(puppet, "/v1/audio/transcriptions", form(value, headers), **FORM).json["error"]
+    assert error["param"] == "num_beams" and "'é'" in error["message"]
+
+
 @pytest.mark.parametrize(
     ("path", "body", "headers"),
     [
@@ -127,8 +147,11 @@ DEEP = b'{"prompt": "a", "json_schema": ' + b'{"items": ' * 1000 + b"{}" + b"}" 
         ("/v1/audio/transcriptions", PART % b"Content-Transfer-Encoding: x\r\n", FORM),
         ("/v1/audio/transcriptions", PART % b"Content-Type: multipart/mixed; boundary=c\r\n", FORM),
         ("/v1/audio/transcriptions", b"a", {"Content_Type": "multipart/form-data"}),
+        ("/v1/audio/transcriptions", form(b"a-a", b"Content-Type: text/plain; charset=punycode\r\n"), FORM),
+        ("/v1/audio/transcriptions", form(b"a", copies=1000), FORM),
+        ("/v1/audio/transcriptions", form(b"[" + b"[]," * 300_000 + b"[]]", copies=2), FORM),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_broken_body_is_the_fault_of_its_caller(puppet, path, body, headers):
     answer = call(puppet, path, body, **headers)
