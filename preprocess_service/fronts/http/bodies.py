@@ -33,8 +33,17 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_means_not_given(cls, given: Any) -> Any:
-        return {name: each for name, each in given.items() if each is not None} if isinstance(given, dict) else given
+    def _fields_to_check(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        # Null means "not given".
+        given = {name: each for name, each in given.items() if each is not None}
+        if cls.model_config["extra"] != "forbid" or len(given) <= len(cls.model_fields):
+            return given
+        # Each unknown field would make a fault of a kilobyte, and only the first is told.
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known.add(next(name for name in given if name not in known))
+        return {name: each for name, each in given.items() if name in known}
 
 
 class Replayed(Body):
@@ -100,11 +109,24 @@ def _finite(value: Json) -> Json:
     return value
 
 
+def _only_text(value: Json) -> Json:
+    """For `dict[str, str]`, pydantic would make a fault of each wrong value."""
+    if not all(isinstance(each, str) for each in value.values()):
+        raise ValueError("each of its values must be a string")
+    return value
+
+
 # A list of a million wrong items makes one fault.
 Many = Annotated[list[T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 JsonObject = Annotated[Json, AfterValidator(_finite)]
-Ignored = Annotated[Any, WithJsonSchema({"description": "Accepted, and not used: it cannot change an answer."})]
+TextsByName = Annotated[Json, AfterValidator(_only_text), described_as(dict[str, str])]
+# Its value is dropped, since a body may last as long as its answer.
+Ignored = Annotated[
+    Any,
+    AfterValidator(lambda _: None),
+    WithJsonSchema({"description": "Accepted, and not used: it cannot change an answer."}),
+]
 
 
 def parse_body(model: type[B], data: bytes) -> B:

@@ -8,8 +8,10 @@ from types import SimpleNamespace
 import aiohttp
 import pytest
 from aiohttp import test_utils, web
+from pydantic import ValidationError
 
 from preprocess_service.fronts.http import front, parsing
+from preprocess_service.fronts.http.dialects.responses.body import ResponseBody
 from tandem.errors import FieldError
 from tandem.security.keys import Caller
 from tandem.serving.admission import Admission
@@ -62,6 +64,18 @@ def test_nothing_else_may_be_so_many(parse, body, problem):
 @pytest.mark.parametrize("value", ["a'b" * 500, list(range(500)), [["é"] * 500], 10**400, None], ids=range(5))
 def test_a_message_shows_the_beginning_of_a_value(value):
     assert shown(value) == repr(value)[:80]
+
+
+MANY = {f"a{number}": number for number in range(1000)}
+
+
+@pytest.mark.parametrize(
+    ("given", "place"), [(MANY, ("a0",)), ({"text": MANY}, ("text", "a0")), ({"metadata": MANY}, ("metadata",))]
+)
+def test_many_wrong_fields_make_one_fault(given, place):
+    with pytest.raises(ValidationError) as caught:
+        ResponseBody.model_validate(given | {"input": "a"})
+    assert [fault["loc"] for fault in caught.value.errors()] == [place]
 
 
 def test_ids_may_be_quoted_or_have_a_point(puppet):

@@ -4,7 +4,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from preprocess_service.fronts.http.bodies import Body, Count, Ignored, Json, JsonObject, Many, OneOf, Refused, Replayed
+from preprocess_service.fronts.http.bodies import (
+    Body,
+    Count,
+    Ignored,
+    Json,
+    JsonObject,
+    Many,
+    OneOf,
+    Refused,
+    Replayed,
+    TextsByName,
+)
 from preprocess_service.fronts.http.dialects.chat.body import CacheablePart, ImageDetail, RefusalPart, Verbosity
 from preprocess_service.fronts.http.dialects.choices import OpenAIBody, PlainFormat, StreamOptions
 from preprocess_service.fronts.http.options import ConversationBody
@@ -132,7 +143,7 @@ class ResponseBody(OpenAIBody, ConversationBody):
     include: Many[str] = []
     top_logprobs: Count | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
-    metadata: dict[str, str] = {}
+    metadata: TextsByName = {}
     stream_options: StreamOptions = StreamOptions()
     # It limits only the calls of OpenAI's own tools.
     max_tool_calls: Ignored = None
