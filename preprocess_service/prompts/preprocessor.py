@@ -293,7 +293,8 @@ class Preprocessor:
     def _tokenize(
         self, text: str, items: list[MediaItem], field: str, options: _Options, *, add_special_tokens: bool
     ) -> Tokens:
-        if self._placeholders:
+        # A longer text is about to be refused, and could hold tens of millions of marks.
+        if self._placeholders and len(text) <= self._any_room.tokens:
             text = self._placeholders.expand_text(text, items, field)
         room = None if options.cut else options.room
         tokens = self._tokenizer.tokenize(text, field, room, add_special_tokens=add_special_tokens)

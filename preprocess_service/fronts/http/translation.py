@@ -2,6 +2,7 @@
 
 import base64
 import json
+import string
 from typing import Any, Literal
 
 from google.protobuf.json_format import ParseDict, ParseError
@@ -14,6 +15,7 @@ from tandem.v1.inputs_pb2 import MODALITY_IMAGE, ChatMessage, Modality
 from tandem.values import shown
 
 ToolMode = Literal["auto", "none", "required"]
+_NO_WHITESPACE = str.maketrans("", "", string.whitespace)
 _TOOL_MODES = {"none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
 
 
@@ -62,7 +64,7 @@ class Translation:
 
     def add_media(self, encoded: str, field: str, modality: Modality = MODALITY_IMAGE) -> None:
         try:
-            data = base64.b64decode("".join(encoded.split()), validate=True)
+            data = base64.b64decode(encoded.translate(_NO_WHITESPACE), validate=True)
         except ValueError as error:
             raise FieldError(field, f"is not valid base64: {error}") from None
         parts = self._as_parts().parts

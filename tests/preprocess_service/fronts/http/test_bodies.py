@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import tracemalloc
 from collections import Counter
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from pydantic import ValidationError
 
 from preprocess_service.fronts.http import front, parsing
 from preprocess_service.fronts.http.dialects.responses.body import ResponseBody
+from preprocess_service.fronts.http.translation import Translation
 from tandem.errors import FieldError
 from tandem.security.keys import Caller
 from tandem.serving.admission import Admission
@@ -76,6 +78,18 @@ def test_many_wrong_fields_make_one_fault(given, place):
     with pytest.raises(ValidationError) as caught:
         ResponseBody.model_validate(given | {"input": "a"})
     assert [fault["loc"] for fault in caught.value.errors()] == [place]
+
+
+def test_spaces_in_base64_take_no_room():
+    translation, encoded = Translation(), "YW Jj\r\n" * 100_000
+    message = translation.add_message("user")
+    tracemalloc.start()
+    try:
+        translation.add_media(encoded, "image")
+        assert tracemalloc.get_traced_memory()[1] < 4 * len(encoded)
+    finally:
+        tracemalloc.stop()
+    assert message.parts[0].media.data == b"abc" * 100_000
 
 
 def test_ids_may_be_quoted_or_have_a_point(puppet):
