@@ -18,7 +18,7 @@ from preprocess_service.prompts.sentences import Sentence, SentenceReader, Sente
 from preprocess_service.request_ids import check_request_id
 from tandem.checkpoint import Checkpoint
 from tandem.errors import FieldError, RequestError
-from tandem.security.keys import Caller, scope_inputs
+from tandem.security.keys import Caller, scope_inputs, short_salt
 from tandem.sentence_files import Normalize, SentenceModel, read_sentence_model
 from tandem.serving.parsing import size_as_sent
 from tandem.serving.server import Server
@@ -169,7 +169,9 @@ class Pooling:
             observation.span.add_phase("preprocess", time.perf_counter() - observation.started)
         usage, options = response.usage, request.options
         usage.truncated_tokens = min(sentences.truncated_tokens, _MOST_COUNTED_TOKENS)
-        salt = options.cache_salt if options.HasField("cache_salt") else None
+        salt = None
+        if options.HasField("cache_salt"):
+            salt = await off_loop(lambda: short_salt(options.cache_salt), caller, is_light=is_light)
         vectors = np.empty((len(sentences.items), width), np.float32)
         groups = _groups(sentences.items, _STEPS_A_GROUP * int(info.runtime["step_tokens"]))
 

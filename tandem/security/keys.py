@@ -18,6 +18,7 @@ from tandem.v1.engine_pb2 import EngineRequest, Sender
 # RFC 6750's b64token. It leaves out quotes, commas and NAME=VALUE, which would become part of a key unnoticed.
 _KEY = re.compile(r"[A-Za-z0-9._~+/-]+=*")
 _TRACEPARENT = re.compile(r"[0-9a-f-]{55}[ -~]{0,200}")
+_LONGEST_COPIED_SALT = 1024
 _KEY_RULE = "a key has only letters, digits and -._~+/, with any = at its end"
 
 
@@ -92,6 +93,11 @@ class ApiKeys:
 def _caller(key: str, terms: Terms) -> Caller:
     limit = RateLimit(terms.requests_per_minute) if terms.requests_per_minute else None
     return Caller(_digest("label", key).hex()[:8], _digest("cache", key).hex()[:32], terms=terms, rate_limit=limit)
+
+
+def short_salt(salt: str) -> str:
+    """For a cache salt that is copied to each of a call's prompts. A long one gives way to its digest."""
+    return salt if len(salt) <= _LONGEST_COPIED_SALT else _digest("salt", salt).hex()
 
 
 def scope_inputs(request: EngineRequest, caller: Caller) -> None:

@@ -194,3 +194,9 @@ def test_a_call_that_is_given_up_frees_the_engine(embedding):
     with pytest.raises(TandemError, match=r"(?i)deadline"):
         embedding.embed(["dog " * 298] * 3000, max_length=POSITIONS, timeout=0.5)
     embedding.engine.assert_no_leak()
+
+
+def test_a_long_salt_is_not_copied_to_each_input(embedding):
+    """Its copies would pass the largest message that the engine takes."""
+    vectors = embedding.embed(["a"] * 100, cache_salt="s" * 2**23).vectors
+    assert_allclose(vectors, embedding.embed(["a"] * 100).vectors, atol=1e-5)

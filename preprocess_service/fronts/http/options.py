@@ -11,6 +11,7 @@ from tandem.errors import FieldError
 from tandem.options import codec
 from tandem.options.keywords import CONSTRAINTS, FORMS, KEYWORDS, OPENAI_NAMES, PARTS, set_json_keyword
 from tandem.options.table import ENTRIES
+from tandem.security.keys import short_salt
 from tandem.v1.config_pb2 import GenerationConfig
 from tandem.values import shown
 
@@ -119,7 +120,7 @@ class GenerationBody(DecodingBody):
             translation.names |= dict.fromkeys(("negative_prompt", "negative_inputs"), "negative_prompt")
         if self.cache_salt is not None:
             for each in (prompt,) if self.negative_prompt is None else (prompt, request.negative_prompt):
-                each.cache_salt = self.cache_salt
+                each.cache_salt = short_salt(self.cache_salt)
         if self.truncate_to is not None:
             prompt.tokenization.truncate_to = self.truncate_to
         if self.add_special_tokens is not None:

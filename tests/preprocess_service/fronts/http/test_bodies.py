@@ -92,6 +92,13 @@ def test_spaces_in_base64_take_no_room():
     assert message.parts[0].media.data == b"abc" * 100_000
 
 
+def test_long_salts_are_shortened_and_still_differ(puppet):
+    for ending in "aab":
+        assert call(puppet, "/v1/completions", {"prompt": "a", "cache_salt": "s" * 5000 + ending}).status == 200
+    first, same, other = (puppet.engine.next().request.inputs.decoder_only.cache_salt for _ in range(3))
+    assert first == same != other and len(first) == 64
+
+
 def test_ids_may_be_quoted_or_have_a_point(puppet):
     assert call(puppet, "/v1/completions", {"prompt": [5, "6", 7.0]}).status == 200
     assert puppet.engine.next().request.inputs.decoder_only.prompt_token_ids == [5, 6, 7]
