@@ -14,12 +14,18 @@ _HOLD_ONE = ("items", "additionalItems", "additionalProperties")
 _HOLD_A_LIST = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
 _HOLD_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _MOST_REFERENCES = 16
+# More than the language has. What a reference points to is copied for each of its uses.
+_MOST_KEYWORDS = 128
+# In all the rewritten `propertyNames` of a schema, which may refer to one long list again and again.
+_MOST_PATTERN_CHARACTERS = 2**20
 
 
 def enforceable(root: Schema) -> Schema:
     """Drops `uniqueItems` and the formats that are only notes. Other keywords stay, to be enforced or refused."""
+    room = _MOST_PATTERN_CHARACTERS
 
     def rewrite(given: Any) -> Any:
+        nonlocal room
         if not isinstance(given, dict):
             return given
         schema = {key: value for key, value in given.items() if key != "uniqueItems"}
@@ -31,7 +37,12 @@ def enforceable(root: Schema) -> Schema:
             elif key in _HOLD_ONE:
                 schema[key] = rewrite(value)
         _rewrite_format(schema)
-        _rewrite_property_names(schema, root)
+        if room > 0 and (pattern := _pattern_of_names(schema, root)) is not None:
+            room -= len(pattern)
+            del schema["propertyNames"]
+            # One pattern for all the keys, because a property for each would repeat the values' schema.
+            schema["patternProperties"] = {pattern: schema.get("additionalProperties", True)}
+            schema["additionalProperties"] = False
         return schema
 
     return dict(rewrite(root))
@@ -40,11 +51,14 @@ def enforceable(root: Schema) -> Schema:
 def resolved(schema: Any, root: Schema) -> Any:
     """Follows references to the root's definitions. What stands beside a reference is kept."""
     for _ in range(_MOST_REFERENCES):
-        match str(schema.get("$ref")).split("/") if isinstance(schema, dict) else None:
+        reference = schema.get("$ref") if isinstance(schema, dict) else None
+        match reference.split("/", 3) if isinstance(reference, str) else None:
             case ["#", "$defs" | "definitions" as group, name] if isinstance(root.get(group), dict):
                 target = root[group].get(name)
                 beside = {key: value for key, value in schema.items() if key != "$ref"}
-                if not isinstance(target, dict) or (target.keys() & beside.keys()) - {"title", "description"}:
+                if not isinstance(target, dict) or len(target) > _MOST_KEYWORDS:
+                    break
+                if (target.keys() & beside.keys()) - {"title", "description"}:
                     break
                 schema = target | beside
             case _:
@@ -63,23 +77,19 @@ def _rewrite_format(schema: Schema) -> None:
         schema.setdefault("pattern", pattern)
 
 
-def _rewrite_property_names(schema: Schema, root: Schema) -> None:
+def _pattern_of_names(schema: Schema, root: Schema) -> str | None:
+    """What its `propertyNames` allows, if a pattern can take their place."""
     names = resolved(schema.get("propertyNames"), root)
     if not isinstance(names, dict) or "properties" in schema or "patternProperties" in schema:
-        return
+        return None
     match {key: value for key, value in names.items() if key not in ("type", "title", "description")}:
         case {"enum": list(keys), **others} if not others:
-            pattern = _one_of(keys)
+            return _one_of(keys)
         case {"const": key, **others} if not others:
-            pattern = _one_of([key])
+            return _one_of([key])
         case {"pattern": str(pattern), **others} if not others:
-            pass
-        case _:
-            return
-    del schema["propertyNames"]
-    # One pattern for all the keys, because a property for each would repeat the values' schema.
-    schema["patternProperties"] = {pattern: schema.get("additionalProperties", True)}
-    schema["additionalProperties"] = False
+            return pattern
+    return None
 
 
 def _one_of(keys: list[Any]) -> str:
