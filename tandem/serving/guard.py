@@ -1,14 +1,15 @@
 """Stands before every handler: asks for a key, and turns bytes that are no message into a clear refusal."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import grpc
 
-from tandem.errors import FieldError, RequestError
+from tandem.errors import RequestError
 from tandem.security.keys import ApiKeys, Caller
+from tandem.serving.admission import Admission
 from tandem.serving.parsing import Parser, parse
 
 _HEALTH = "/grpc.health.v1.Health/"
@@ -34,8 +35,16 @@ async def abort(context: Any, error: BaseException) -> None:
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, service_name: str, keys: ApiKeys, parser: Parser, results: dict[grpc.StatusCode, int]) -> None:
-        self._prefix, self._keys, self._parser, self._results = f"/{service_name}/", keys, parser, results
+    def __init__(
+        self,
+        service_name: str,
+        keys: ApiKeys,
+        parser: Parser,
+        admission: Admission,
+        results: dict[grpc.StatusCode, int],
+    ) -> None:
+        self._prefix, self._keys, self._results = f"/{service_name}/", keys, results
+        self._parser, self._admission = parser, admission
         self._handlers: dict[str, Any] = {}
         # By a method's name, in place of the one that its stub has.
         self.deserializers: dict[str, Callable[[bytes], Any]] = {}
@@ -53,8 +62,20 @@ class Guard(grpc.aio.ServerInterceptor):
         handler = await continuation(handler_call_details)
         if handler is not None and method.startswith(self._prefix):
             deserialize = self.deserializers.get(method.removeprefix(self._prefix), handler.request_deserializer)
-            handler = self._handlers[method] = _parsing(handler, deserialize, self._keys, self._parser)
+            handler = self._handlers[method] = _parsing(handler, deserialize, self._parse)
         return handler
+
+    async def _parse(self, data: bytes, deserialize: Callable[[bytes], Any], context: Any) -> Any:
+        if not self._parser.must_measure(len(data)):
+            return parse(data, deserialize)
+        caller = caller_of(self._keys, context)
+        try:
+            # It waits for a thread, so without a place any number of them could pile up.
+            with self._admission.place(len(data), key=caller.label):
+                return await self._parser.parse(data, deserialize, caller)
+        except RequestError as error:
+            self._results[error.code] += 1
+            raise
 
 
 @contextmanager
@@ -75,7 +96,7 @@ def _refusing(error: RequestError) -> Any:
     return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-def _parsing(handler: Any, deserialize: Callable[[bytes], Any], keys: ApiKeys, parser: Parser) -> Any:
+def _parsing(handler: Any, deserialize: Callable[[bytes], Any], parse_one: Callable[..., Awaitable[Any]]) -> Any:
     """gRPC would answer a message that it cannot parse with UNKNOWN, and log a traceback."""
 
     async def parse_each(stream: AsyncIterator[bytes]) -> AsyncIterator[Any]:
@@ -85,8 +106,8 @@ def _parsing(handler: Any, deserialize: Callable[[bytes], Any], keys: ApiKeys, p
     async def with_one(data: bytes, context: Any) -> Any:
         with _caller_may_leave():
             try:
-                request = await parser.parse(data, deserialize, caller_of(keys, context))
-            except FieldError as error:
+                request = await parse_one(data, deserialize, context)
+            except RequestError as error:
                 return await abort(context, error)
             return await (handler.unary_unary or handler.unary_stream)(request, context)
 

@@ -36,6 +36,10 @@ class Parser:
         # A prompt's ids with their mask, positions and types, and a negative prompt's ids.
         self._most = Contents(MOST_PARTS, 5 * longest)
 
+    def must_measure(self, size: int) -> bool:
+        # A part takes two bytes at least, and a number one.
+        return size > min(2 * self._most.parts, self._most.numbers)
+
     async def parse(self, data: bytes, deserialize: Callable[[bytes], T], caller: Caller) -> T:
         """`deserialize` is a message's `FromString`."""
         if excess := await self.find_excess([data], deserialize, caller):
@@ -46,8 +50,7 @@ class Parser:
         self, messages: Sequence[bytes], deserialize: Callable[[bytes], Any], caller: Caller
     ) -> str | None:
         """The limit that these pass between them, if any."""
-        # A part takes two bytes at least, and a number one.
-        if sum(map(len, messages)) <= min(2 * self._most.parts, self._most.numbers):
+        if not self.must_measure(sum(map(len, messages))):
             return None
         return await off_loop(lambda: self._find_excess(messages, deserialize(b"").DESCRIPTOR), caller)
 

@@ -6,7 +6,7 @@ import logging
 import signal
 import socket
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from enum import Enum, auto
 from typing import Any
 
@@ -14,7 +14,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tandem.errors import StartupError
+from tandem.errors import RequestError, StartupError
 from tandem.security.keys import ApiKeys, Caller, read_keys_with_terms
 from tandem.security.tls import server_tls
 from tandem.serving.admission import Admission
@@ -62,7 +62,7 @@ class Server:
         self.tls = server_tls(listen.tls_cert, listen.tls_key, listen.tls_client_ca)
         self.admission = Admission(max_requests, listen.max_held_megabytes)
         self.observer = Observer(short_name, listen)
-        self.guard = Guard(service_name, self.keys, self.parser, self.observer.results)
+        self.guard = Guard(service_name, self.keys, self.parser, self.admission, self.observer.results)
         self.grpc = grpc.aio.server(
             options=server_options(listen.max_message_megabytes * 2**20, shares_port=sharing is not Sharing.ALONE),
             interceptors=[self.guard],
@@ -82,6 +82,14 @@ class Server:
 
     def caller(self, context: Context) -> Caller:
         return caller_of(self.keys, context)
+
+    def admit_batch(self, members: int, size: int, places: int, caller: Caller) -> ExitStack:
+        """As `Admission.place`. A refusal counts as the result of every member."""
+        try:
+            return self.admission.place(size, places, key=caller.label)
+        except RequestError as error:
+            self.observer.results[error.code] += members
+            raise
 
     def open_socket(self, port: int, flag: str) -> socket.socket:
         """Listens on another port of the same host."""

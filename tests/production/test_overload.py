@@ -107,6 +107,9 @@ def test_the_bytes_of_requests_are_bounded_too(narrow_steps, new_front, trap):
     (call,) = fill(front, narrow_steps, trap, 1)
     with fails(Code.RESOURCE_EXHAUSTED, "bytes"):
         stub(front).Generate(large)
+    # What waits to be measured counts too. This one would be refused as no message, if it got that far.
+    with services.channel(front) as channel, fails(Code.RESOURCE_EXHAUSTED, "bytes"):
+        channel.unary_unary("/tandem.v1.GenerationService/Generate")(b"\xff" * 5 * 2**20)
     trap.release()
     call.result()
     assert stub(front).Generate(large).usage.generated_tokens == 2

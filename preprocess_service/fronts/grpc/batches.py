@@ -1,6 +1,7 @@
 """Runs a GenerateBatch. A member is parsed only when its turn comes, so the limits on a request hold for each alone."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -40,15 +41,12 @@ class Batch:
         if not 0 < len(members) <= max_size:
             raise FieldError("requests", f"got {len(members)} requests; must be 1 to {max_size}")
         sizes = [len(member) for member in members]
+        admit = partial(self._server.admit_batch, len(members), shared_bytes + sum(sizes))
+        with admit(1, self._caller):
+            excess = await self._server.parser.find_excess(members, pb.GenerateRequest.FromString, self._caller)
         # Members that are too much to parse all at once take turns, as copies of large shared options do.
-        excess = await self._server.parser.find_excess(members, pb.GenerateRequest.FromString, self._caller)
         places = self._catalog.places_for_batch(len(members), shared_bytes + (max(sizes) if excess else 0))
-        try:
-            place = self._server.admission.place(shared_bytes + sum(sizes), places, key=self._caller.label)
-        except RequestError as error:
-            self._server.observer.results[error.code] += len(members)
-            raise
-        with place:
+        with admit(places, self._caller):
             await self._write_answers(places, context)
 
     async def _write_answers(self, places: int, context: Context) -> None:
