@@ -6,8 +6,9 @@ aiohttp cancels a handler when its caller disconnects, which frees the request's
 import asyncio
 import json
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,7 +42,8 @@ class PromptFacts:
 
     def note(self, inputs: ProcessorInputs) -> None:
         pair = inputs.encoder_decoder
-        self.token_ids = list(inputs.decoder_only.prompt_token_ids or pair.decoder_prompt_token_ids)
+        # A batch keeps these for all its prompts, and a list would take ten times the room.
+        self.token_ids = array("i", inputs.decoder_only.prompt_token_ids or pair.decoder_prompt_token_ids)
         self.length = len(self.token_ids) + len(pair.encoder_prompt_token_ids)
         self.audio_seconds = sum(item.seconds for item in pair.encoder_multi_modal_data)
 
@@ -65,8 +67,14 @@ class Answer(ABC):
         self.model_name = model.model_info().model
         # If set, what the requests have in common. Each takes its copy only when it runs.
         self.shared: GenerateRequest | None = None
+        # The size of them all, if there are several.
+        self.batch_bytes = 0
         # Whether the answer repeats its prompts, which makes the first piece of each as large as its prompt.
         self.echoes = False
+
+    @property
+    def is_batch(self) -> bool:
+        return len(self.requests) > 1
 
     def request(self, position: int) -> GenerateRequest:
         request = self.requests[position]
@@ -125,17 +133,20 @@ async def _pieces(answer: Answer, pipeline: Pipeline, caller: Caller) -> AsyncGe
             await queue.put(error)
         await queue.put(None)
 
-    places = pipeline.places_for_batch(len(answer.requests), answer.shared.ByteSize() if answer.shared else 0)
-    workers = [asyncio.create_task(work()) for _ in range(places)]
-    try:
-        for _ in workers:
-            while (piece := await queue.get()) is not None:
-                if isinstance(piece, Exception):
-                    raise piece
-                yield piece
-    finally:
-        for worker in workers:
-            worker.cancel()
+    count = len(answer.requests)
+    places = pipeline.places_for_batch(count, answer.shared.ByteSize() if answer.shared else 0)
+    # Prompts that wait their turn take memory too. One alone is admitted by the pipeline.
+    with pipeline.server.admit_batch(count, answer.batch_bytes, places, caller) if answer.is_batch else nullcontext():
+        workers = [asyncio.create_task(work()) for _ in range(places)]
+        try:
+            for _ in workers:
+                while (piece := await queue.get()) is not None:
+                    if isinstance(piece, Exception):
+                        raise piece
+                    yield piece
+        finally:
+            for worker in workers:
+                worker.cancel()
 
 
 async def _follow(
@@ -143,7 +154,7 @@ async def _follow(
 ) -> None:
     request, prompt = answer.request(position), PromptFacts(position)
     size = request.prompt.ByteSize() if answer.echoes else 0
-    stream = pipeline.stream(request, caller, streaming=answer.stream, on_inputs=prompt.note)
+    stream = pipeline.stream(request, caller, streaming=answer.stream, admitted=answer.is_batch, on_inputs=prompt.note)
     async with aclosing(stream) as responses:
         async for response in responses:
             prompt.logprobs += response.prompt_logprobs

@@ -64,8 +64,9 @@ class CompletionAnswer(ChoicesAnswer):
         self._placers: dict[tuple[int, int], _Placer] = {}
         # A prompt's choices begin together, and share these.
         self._opening: tuple[int, _Echo, Json] = (-1, _Echo(), {})
+        size = sum(request.prompt.ByteSize() for request in self.requests)
+        self.batch_bytes = size + self.shared.ByteSize()
         if body.echo and not body.stream:
-            size = sum(request.prompt.ByteSize() for request in self.requests)
             check_answer_size(size * self.choices_per_prompt, front.max_answer_bytes)
 
     def choice(self, prompt: PromptFacts, output: Output, *, is_first: bool) -> Json:

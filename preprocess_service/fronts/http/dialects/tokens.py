@@ -11,7 +11,7 @@ from preprocess_service.fronts.http.dialects.logprobs import spell
 from preprocess_service.fronts.http.dialects.messages.body import MessagesBody
 from preprocess_service.fronts.http.dialects.responses.body import ResponseBody
 from preprocess_service.fronts.http.errors import in_terms_of
-from preprocess_service.fronts.http.front import Front, json_answer
+from preprocess_service.fronts.http.front import Front, check_answer_size, json_answer
 from preprocess_service.fronts.http.translation import Translation
 from tandem.errors import FieldError
 from tandem.v1.generation_pb2 import DetokenizeRequest
@@ -100,6 +100,8 @@ async def detokenize(front: Front, request: web.Request) -> web.Response:
     )
     with in_terms_of({"token_ids": "tokens"}):
         text = await pipeline.detokenize(message, caller)
+    # One string is encoded in one go, however far past the limit it is.
+    check_answer_size(len(text), front.max_answer_bytes)
     return await json_answer(lambda: {"prompt": text}, len(text), front.max_answer_bytes, caller)
 
 

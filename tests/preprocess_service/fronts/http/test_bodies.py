@@ -4,6 +4,7 @@ import asyncio
 import json
 import tracemalloc
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import aiohttp
@@ -19,6 +20,7 @@ from tandem.security.keys import Caller
 from tandem.serving.admission import Admission
 from tandem.settings.listen import ListenSettings
 from tandem.values import shown
+from tests.preprocess_service.scripted_engine import answer_ok
 from tests.support.agents import call
 
 IDS = [300, 301, 302] * 100
@@ -97,6 +99,17 @@ def test_long_salts_are_shortened_and_still_differ(puppet):
         assert call(puppet, "/v1/completions", {"prompt": "a", "cache_salt": "s" * 5000 + ending}).status == 200
     first, same, other = (puppet.engine.next().request.inputs.decoder_only.cache_salt for _ in range(3))
     assert first == same != other and len(first) == 64
+
+
+def test_prompts_that_wait_their_turn_are_charged(puppet):
+    """The server holds 64 MB. So much of shared options lets one prompt run at a time."""
+    puppet.engine.script, half = None, "a" * 33 * 2**20
+    with ThreadPoolExecutor() as pool:
+        batch = pool.submit(call, puppet, "/v1/completions", {"prompt": ["a", half], "stop": "a" * 3 * 2**20})
+        first = puppet.engine.next()
+        status = call(puppet, "/v1/completions", {"prompt": half}).status
+        answer_ok(first)
+    assert (status, batch.result().status) == (429, 400)
 
 
 def test_ids_may_be_quoted_or_have_a_point(puppet):
