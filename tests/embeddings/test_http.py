@@ -8,13 +8,15 @@ import openai
 import pytest
 from numpy.testing import assert_array_equal
 
+from preprocess_service.fronts.http.dialects.embeddings import EmbeddingBody, RerankBody
+from tests.support.changed_bodies import changed, encoded
 from tests.support.sentence_models import texts
 
 TEXTS = texts(9)
 
 
 def post(client, path, **body):
-    request = urllib.request.Request(client.url.removesuffix("/v1") + path, json.dumps(body).encode())
+    request = urllib.request.Request(client.url.removesuffix("/v1") + path, encoded(body))
     try:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
             return answer.status, json.load(answer)
@@ -104,3 +106,29 @@ def test_coheres_form(reranking, path):
 def test_a_bad_ranking_names_its_field(reranking, body, param):
     status, error = post(reranking, "/v1/rerank", **{"query": "a", "documents": ["a"]} | body)
     assert (status, error["param"]) == (400, param)
+
+
+OPTIONS = {"max_length": 20, "truncate": True, "cache_salt": "a", "normalize": True}
+EMBED = {"input": ["a", [5, 6]], "prompt": "", "dimensions": 7, "encoding_format": "float", "priority": 0}
+RERANK = {"query": "a", "documents": ["a", {"text": "a"}], "top_n": 1, "return_documents": True}
+
+
+@pytest.mark.parametrize(
+    ("server", "path", "kind", "good"),
+    [("embedding", "/v1/embeddings", EmbeddingBody, EMBED), ("reranking", "/v1/rerank", RerankBody, RERANK)],
+)
+def test_no_changed_body_breaks_the_server(request, server, path, kind, good):
+    """Each gets an answer, or a refusal that names one of the body's own fields."""
+    client, statuses = request.getfixturevalue(server), set()
+    for seed in range(200):
+        body = changed(good | OPTIONS, seed, kind.model_fields.keys() - {"model"})
+        status, answer = post(client, path, **body)
+        statuses.add(status)
+        if status != 200:
+            assert status == 400 and answer["param"].partition("[")[0] in kind.model_fields, (body, answer)
+        elif kind is EmbeddingBody:
+            openai.types.CreateEmbeddingResponse.model_validate(answer)
+        else:
+            assert answer["results"], body
+    assert statuses == {200, 400}
+    assert "Traceback" not in client.address.log()

@@ -1,9 +1,5 @@
 """Seeded changes to good bodies. Each gets an answer of the client's own types, or a refusal that names a field."""
 
-import copy
-import json
-import random
-
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -12,6 +8,7 @@ from pydantic import TypeAdapter
 
 from tandem.options.keywords import KEYWORDS
 from tests.support.agents import Weather, call
+from tests.support.changed_bodies import changed, encoded
 
 ROUNDS = 150
 SCHEMA = Weather.model_json_schema()
@@ -65,28 +62,6 @@ GOOD = {
     "/tokenize": (CHAT | {"return_token_strs": True, "chat_template_kwargs": {"enable_thinking": False}}, dict, None),
     "/detokenize": ({"tokens": [5, 6]}, dict, None),
 }
-ODD = [None, True, False, 0, 1, -1, 2, 0.5, 2**31, 2**64, 10**400, "INF", "", "a", "\0", "é\n", "auto", "none"]
-ODD += [[], [[]], [1], [None], ["a"], [[1], 2], {}, {"type": []}, {"type": "text"}, {"a b": {"$ref": "#"}}, TEXT]
-
-
-def places(value):
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-        yield value, key
-        yield from places(value[key])
-
-
-def change(body, chance):
-    parent, key = chance.choice(list(places(body)))
-    match chance.randrange(5):
-        case 0:
-            del parent[key]
-        case 1:
-            other, at = chance.choice(list(places(body)))
-            parent[key] = copy.deepcopy(other[at])
-        case 2:
-            body[chance.choice(sorted(KEYWORDS))] = chance.choice(ODD)
-        case _:
-            parent[key] = chance.choice(ODD)
 
 
 @pytest.mark.parametrize("path", GOOD)
@@ -94,11 +69,10 @@ def test_no_body_breaks_the_server(agent, path):
     good, whole, event = GOOD[path]
     whole, event, statuses = TypeAdapter(whole), event and TypeAdapter(event), set()
     for seed in range(ROUNDS):
-        chance, body = random.Random(seed), json.loads(json.dumps(good))
-        change(body, chance)
+        body = changed(good, seed, KEYWORDS)
         if event:
             body |= {"max_new_tokens": 2, "stream": seed % 2 == 1, "seed": seed}
-        answer = call(agent, path, json.dumps(body).replace('"INF"', "1e999").encode())
+        answer = call(agent, path, encoded(body))
         statuses.add(answer.status)
         assert answer.status in (200, 400), (body, answer.data)
         if answer.status == 400:
