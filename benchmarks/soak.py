@@ -9,11 +9,13 @@ JSON object, and exits with 1 if a check fails.
 import argparse
 import asyncio
 import json
+import math
 import random
 import statistics
 import sys
 import tempfile
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -41,16 +43,18 @@ CALL_SECONDS = 120
 ALLOWED_GROWTH_MEGABYTES = 10
 
 _GROUPS = '{"num_beam_groups": 2, "diversity_penalty": 1.0}'
+# Drafting stops where it does not pay, so its cases must be easy to guess.
+_FEW_TOKENS = {"values": [{"ids": [token], "bias": 100} for token in (40, 41)]}
 CONFIGS: list[dict[str, Any]] = [
     {"do_sample": False},
     {"do_sample": True, "seed": 1},
     {"do_sample": False, "num_beams": 3},
     {"do_sample": True, "seed": 2, "num_return_sequences": 2},
-    {"do_sample": False, "prompt_lookup_num_tokens": 3},
+    {"do_sample": False, "prompt_lookup_num_tokens": 3, "sequence_bias": _FEW_TOKENS},
     {"do_sample": False, "constraint": {"regex": "[a-z ]{300}"}},
     {"do_sample": True, "seed": 3, "num_beams": 2},
     {"do_sample": False, "num_beams": 2, "custom_generate": {"name": "diverse_beam_search", "arguments": _GROUPS}},
-    {"do_sample": True, "seed": 4, "use_assistant": True},
+    {"do_sample": True, "seed": 4, "use_assistant": True, "top_k": 2, "temperature": 0.1, "num_return_sequences": 2},
     {"do_sample": False, "guidance_scale": 1.5},
     {"do_sample": True, "seed": 5, "dry_multiplier": 0.8, "xtc_probability": 0.5, "repetition_penalty": 1.2},
     {"do_sample": False, "no_repeat_ngram_size": 3, "bad_words_ids": {"values": [{"ids": [5, n]} for n in range(300)]}},
@@ -71,7 +75,16 @@ KINDS = {
     "bad": (8, {"INVALID_ARGUMENT"}),
 }
 REFUSED = "RESOURCE_EXHAUSTED"
-_MOVES = "tandem_moved_requests_total"
+_PRIORITIES = (-1, 0, 0, 1)
+_MOST_KILLS = 8
+_RUNNING = "tandem_engine_running_requests"
+_BLOCKS, _PLACES = (
+    "tandem_engine_held_blocks",
+    ("tandem_requests_in_progress", "tandem_engine_waiting_requests", _RUNNING),
+)
+
+# The tokens of each output, by its index.
+Answer = dict[int, list[int]]
 
 
 class Case(NamedTuple):
@@ -80,11 +93,12 @@ class Case(NamedTuple):
     # An adapter's name, or empty.
     model: str
 
-    def request(self, *, with_logprobs: bool = False) -> GenerateRequest:
+    def request(self, *, with_logprobs: bool = False, **config: Any) -> GenerateRequest:
+        """No argument may change a token."""
         return GenerateRequest(
             prompt={"text": f"{self.prompt % 2} the quick brown fox jumps over the lazy dog " * 2 + str(self.prompt)},
-            config=CONFIGS[self.config] | {"max_new_tokens": 120, "min_new_tokens": 120},
-            output={"logprobs": 10} if with_logprobs else None,
+            config=CONFIGS[self.config] | {"max_new_tokens": 120, "min_new_tokens": 120} | config,
+            output={"logprobs": 10, "prompt_logprobs": 1} if with_logprobs else None,
             model=self.model,
         )
 
@@ -93,9 +107,12 @@ class Soak:
     def __init__(self, address: str, adapters: list[str], seed: int) -> None:
         self._models = ["", *adapters]
         self.sent = self.sent_alone = self.refused = self.tokens = self.repeats = self.wrong_answers = 0
+        self.drafted_tokens = dict.fromkeys(("prompt_lookup_num_tokens", "use_assistant"), 0)
         self.outcomes: Counter[tuple[str, str]] = Counter()
+        # When each request that was read to its end had its first token, by its id.
+        self.begun_at: dict[str, float] = {}
         self._random = random.Random(seed)
-        self._answers: dict[Case, dict[int, list[int]]] = {}
+        self._answers: dict[Case, Answer] = {}
         # A small fixed window, so that a reader who stops soon holds up the server's writes.
         narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
         self._channels = [grpc.aio.insecure_channel(address, options) for options in ([], narrow)]
@@ -113,7 +130,7 @@ class Soak:
     @property
     def answered_every_mode(self) -> bool:
         configs, models = {case.config for case in self._answers}, {case.model for case in self._answers}
-        return len(configs) == len(CONFIGS) and len(models) == len(self._models)
+        return len(configs) == len(CONFIGS) and len(models) == len(self._models) and all(self.drafted_tokens.values())
 
     async def run(self, seconds: float, has_crashed: Callable[[], bool]) -> None:
         end = time.monotonic() + seconds
@@ -129,9 +146,9 @@ class Soak:
                 calls.create_task(self._call(*self._random.choices(list(KINDS), [each[0] for each in KINDS.values()])))
 
     async def repeat_alone(self) -> None:
-        """Asks again for each answer, with the server to itself."""
+        """Asks again for each answer, with the server to itself and nothing from the prefix cache."""
         for case, answer in self._answers.items():
-            alone = await self._stub.Generate(case.request(), timeout=CALL_SECONDS)
+            alone = await self._stub.Generate(case.request(use_cache=False), timeout=CALL_SECONDS)
             self.wrong_answers += answer != {output.index: list(output.token_ids) for output in alone.outputs}
             self.sent_alone += 1
         for channel in self._channels:
@@ -152,23 +169,33 @@ class Soak:
         # Few cases at first, so that even a short run repeats each.
         prompt, config = self._random.randrange(1 + min(self.repeats // 100, 9)), self._random.randrange(len(CONFIGS))
         case, stalls = Case(prompt, config, self._random.choice(self._models)), kind in ("stalled", "abandoned")
-        request = case.request(with_logprobs=stalls)
+        request = case.request(with_logprobs=stalls, priority=self._random.choice(_PRIORITIES))
+        request.request_id = uuid.uuid4().hex
         call = (self._narrow_stub if stalls else self._stub).GenerateStream(request, timeout=CALL_SECONDS)
-        answer: dict[int, list[int]] = {}
-        chunks, wanted = 0, self._random.randrange(1, 30)
+        answer: Answer = {}
+        chunks, wanted, begun_at = 0, self._random.randrange(1, 30), math.inf
         while (chunk := await call.read()) is not grpc.aio.EOF:
             chunks += 1
+            for name in self.drafted_tokens.keys() & CONFIGS[config]:
+                self.drafted_tokens[name] += chunk.usage.drafted_tokens
             for output in chunk.outputs:
                 answer.setdefault(output.index, []).extend(output.token_ids)
                 self.tokens += len(output.token_ids)
+                begun_at = min(begun_at, time.monotonic())
             if stalls and chunks == 1:
                 await asyncio.sleep(self._random.uniform(0.5, 2))
             if kind == "abandoned" or (kind == "cancelled" and chunks == wanted):
                 call.cancel()
+                self.wrong_answers += not begins_with(self._answers.get(case, answer), answer)
                 return "CANCELLED"
+        self.begun_at[request.request_id] = begun_at
         self.repeats += case in self._answers
         self.wrong_answers += self._answers.setdefault(case, answer) != answer
         return "OK"
+
+
+def begins_with(whole: Answer, part: Answer) -> bool:
+    return all(whole.get(index, [])[: len(tokens)] == tokens for index, tokens in part.items())
 
 
 class Deployment:
@@ -180,19 +207,27 @@ class Deployment:
         self.survivor, self.victim = self._start(), self._start()
         self.front = stack.enter_context(cluster.front(model, self.survivor, self.victim, max_requests=MOST_REQUESTS))
         self.started = [self.front, self.survivor, self.victim]
+        self._moved_at: dict[str, float] = {}
         self._wait_for_links()
 
-    def crash(self) -> None:
-        """Again, if it happened to have no request, but not for ever."""
-        while not self.front.metrics()[_MOVES] and len(self.started) < 6:
+    def crash(self, soak: Soak) -> None:
+        """Again, if it happened to break off no answer, but not for ever."""
+        while not self.resumed_answers(soak) and len(self.started) < 3 + _MOST_KILLS:
+            services.wait_until(lambda: self.victim.metrics()[_RUNNING])
             # Requests gather on an engine that has just stopped answering.
             psutil.Process(self.victim.process.pid).suspend()
             time.sleep(0.5)
+            killed_at = time.monotonic()
             self.victim.process.kill()
             self.victim.process.join()
             self.victim = self._start(port=self.victim.port)
             self.started.append(self.victim)
             self._wait_for_links()
+            self._moved_at = dict.fromkeys(cluster.moved_ids(self.front), killed_at) | self._moved_at
+
+    def resumed_answers(self, soak: Soak) -> int:
+        """Those begun on one engine and ended on another. A request that moves sooner, or is cancelled, shows less."""
+        return sum(soak.begun_at.get(name, math.inf) < moved_at for name, moved_at in self._moved_at.items())
 
     def _wait_for_links(self) -> None:
         names = [f'tandem_link_up{{engine="{each}"}}' for each in (self.survivor, self.victim)]
@@ -202,7 +237,7 @@ class Deployment:
 async def _load(servers: Deployment, soak: Soak, seconds: float) -> dict[str, list[float]]:
     async def crash_midway() -> None:
         await asyncio.sleep(seconds / 2)
-        await asyncio.to_thread(servers.crash)
+        await asyncio.to_thread(servers.crash, soak)
 
     watched = {"preprocessor": servers.front, "engine": servers.survivor}
     memory: dict[str, list[float]] = {name: [] for name in watched}
@@ -222,18 +257,15 @@ def _quarters(samples: list[float]) -> list[float]:
     return [round(statistics.median(samples[at * size : (at + 1) * size]), 1) for at in range(4)]
 
 
-def _settled_metrics(servers: Deployment) -> Counter[str]:
-    """Summed over the services."""
+def _settled_metrics(servers: Deployment) -> dict[str, float]:
+    """Summed over the services. In a plain dict, so that a metric that has gone does not read as zero."""
     deadline = time.monotonic() + 10
     while True:
         found: Counter[str] = Counter()
         for service in (servers.front, servers.survivor, servers.victim):
             found.update(service.metrics())
-        if (
-            not (found["tandem_engine_held_blocks"] or found["tandem_requests_in_progress"])
-            or time.monotonic() > deadline
-        ):
-            return found
+        if not any(found[name] for name in (_BLOCKS, *_PLACES)) or time.monotonic() > deadline:
+            return dict(found)
         time.sleep(0.1)
 
 
@@ -261,14 +293,14 @@ def run_soak(model: str, adapters: dict[str, Path], seconds: float, seed: int, *
         "twice_capacity": soak.overload >= 2,
         "every_kind_of_call_was_taken": soak.took_every_kind,
         "every_mode_and_adapter_was_answered": soak.answered_every_mode,
-        "requests_moved_from_the_killed_engine": metrics[_MOVES] > 0,
+        "an_answer_outlived_its_engine": servers.resumed_answers(soak) > 0,
         "the_cache_preempted": metrics["tandem_engine_preemptions_total"] > 0,
         "every_call_ended_as_it_should": all(outcome in {REFUSED, *KINDS[kind][1]} for kind, outcome in soak.outcomes),
         "the_server_counted_every_call": soak.sent + soak.sent_alone
         == sum(value for name, value in metrics.items() if name.startswith("tandem_requests_total")),
         "equal_requests_got_equal_answers": soak.wrong_answers == 0 and soak.repeats >= LEAST_REPEATS,
-        "no_leaked_block": metrics["tandem_engine_held_blocks"] == 0,
-        "no_leaked_place": metrics["tandem_requests_in_progress"] == 0,
+        "no_leaked_block": metrics[_BLOCKS] == 0,
+        "no_leaked_place": not any(metrics[name] for name in _PLACES),
         # The first quarter is left for warming up.
         "flat_memory": all(each[3] - each[1] <= ALLOWED_GROWTH_MEGABYTES for each in quarters.values()),
         "no_error_logged": "Traceback" not in log and " ERROR " not in log,
@@ -279,7 +311,9 @@ def run_soak(model: str, adapters: dict[str, Path], seconds: float, seed: int, *
         "offered_over_taken": round(soak.overload, 2),
         "tokens": soak.tokens,
         "compared_answers": soak.repeats + soak.sent_alone,
-        "moves": int(metrics[_MOVES]),
+        "drafted_tokens": soak.drafted_tokens,
+        "moves": int(metrics["tandem_moved_requests_total"]),
+        "resumed_answers": servers.resumed_answers(soak),
         "preemptions": int(metrics["tandem_engine_preemptions_total"]),
         "outcomes": {f"{kind} {outcome}": count for (kind, outcome), count in sorted(soak.outcomes.items())},
         "megabytes_by_quarter": quarters,
