@@ -12,7 +12,7 @@ from engine_service.loop.task import Report, Summary
 from engine_service.output.stream import Delta, Logprobs
 from tandem.chunks import ChunkMerger
 from tandem.options.codec import write_config
-from tandem.tensors import encode_tensor
+from tandem.tensors import write_tensor
 from tandem.v1 import generation_pb2, inputs_pb2
 from tandem.v1 import outputs_pb2 as pb
 
@@ -30,6 +30,9 @@ def add_reports(response: pb.GenerateResponse, reports: list[Report], pieces: li
             _write_report(later, report, pieces)
         merger.add(later)
         merger.finish()
+    # After the merge, which would copy its tensors.
+    if (summary := reports[-1].summary) is not None:
+        _add_summary(response, summary)
 
 
 def estimate_bytes(report: Report) -> int:
@@ -81,8 +84,6 @@ def _write_report(response: pb.GenerateResponse, report: Report, pieces: list[by
             output.segments.add(**segment._asdict() | {"words": [word._asdict() for word in segment.words]})
     if report.prompt_logprobs:
         _add_logprobs(response.prompt_logprobs, report.prompt_logprobs, pieces)
-    if report.summary is not None:
-        _add_summary(response, report.summary)
 
 
 def _add_logprobs(target: Any, entries: list[Logprobs], pieces: list[bytes]) -> None:
@@ -99,9 +100,9 @@ def _add_summary(response: pb.GenerateResponse, summary: Summary) -> None:
     response.timings.decode_seconds = summary.decode_seconds
     for index, name, layer, values in summary.internals:
         owner: Any = response if index is None else _output_at(response, index)
-        getattr(owner, name).add(layer=layer, values=encode_tensor(values))
+        write_tensor(getattr(owner, name).add(layer=layer).values, values)
     if summary.pooled is not None:
-        return response.pooled.CopyFrom(encode_tensor(summary.pooled))
+        return write_tensor(response.pooled, summary.pooled)
     response.mode = getattr(pb, f"DECODING_MODE_{summary.options.mode.name}")
     write_options(vars(summary.options), response.config)
 
