@@ -3,6 +3,7 @@
 import hashlib
 import os
 from array import array
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -67,6 +68,7 @@ class Prompt:
     tokens: list[int]
     positions: list[int] | None = None
     token_types: list[int] | None = None
+    # In order, and none overlaps another.
     spans: list[Span] = field(default_factory=list)
     # What the encoder reads.
     source: "Prompt | None" = None
@@ -100,9 +102,14 @@ class Prompt:
         beyond = range(max(start - len(self.positions), 0), end - len(self.positions))
         return [axis[start:end] + [axis[-1] + 1 + step for step in beyond] for axis in axes]
 
+    def spans_in(self, start: int, end: int) -> list[Span]:
+        """Those that begin before row `end`, and end after row `start`. A video may have thousands of others."""
+        first = bisect_right(self.spans, start, key=lambda span: span.end)
+        return self.spans[first : bisect_left(self.spans, end, first, key=lambda span: span.offset)]
+
     def span_cut_at(self, row: int) -> Span | None:
         """The bidirectional span that has rows both before this one and from it on."""
-        return next((span for span in self.spans if span.is_bidirectional and span.offset < row < span.end), None)
+        return next((span for span in self.spans_in(row, row) if span.is_bidirectional), None)
 
     @cached_property
     def root_key(self) -> bytes:
@@ -124,7 +131,7 @@ class Prompt:
     def _content(self, tokens: list[int], start: int, end: int) -> bytes:
         # Types past the prompt follow from its last, which an earlier key of the chain covers.
         types = array("i", self.token_types[start:end]).tobytes() if self.token_types else b""
-        spans = [span.content(start, end) for span in self.spans if span.offset < end and start < span.end]
+        spans = [span.content(start, end) for span in self.spans_in(start, end)]
         return digest(array("i", tokens[start:end]).tobytes(), self._moved_positions(start, end), types, *spans)
 
     def _moved_positions(self, start: int, end: int) -> bytes:

@@ -67,18 +67,17 @@ class Embedder:
 
     def _fill_spans(self, hidden: Tensor, row: int, chunk: Chunk) -> None:
         prompt, hidden = chunk.sequence.prompt, hidden[row:]
-        for span in prompt.spans:
+        for span in prompt.spans_in(chunk.start, chunk.end):
             start, end = max(span.offset, chunk.start), min(span.end, chunk.end)
-            if start < end:
-                part = slice(start - span.offset, end - span.offset)
-                try:
-                    rows = self._embedded(prompt, span, row)[part] if span.is_media else torch.tensor(span.data[part])
-                    target = hidden[start - chunk.start : end - chunk.start]
-                    target[:, : rows.shape[1]] = rows.to(hidden)
-                except torch.AcceleratorError:
-                    raise
-                except Exception as error:
-                    raise MediaError(chunk.sequence, error) from error
+            part = slice(start - span.offset, end - span.offset)
+            try:
+                rows = self._embedded(prompt, span, row)[part] if span.is_media else torch.tensor(span.data[part])
+                target = hidden[start - chunk.start : end - chunk.start]
+                target[:, : rows.shape[1]] = rows.to(hidden)
+            except torch.AcceleratorError:
+                raise
+            except Exception as error:
+                raise MediaError(chunk.sequence, error) from error
 
     def _embedded(self, prompt: Prompt, span: Span, row: int) -> Tensor:
         """`row` is any of the step's that is this prompt's."""

@@ -78,9 +78,9 @@ def _pack_positions(chunk: Chunk, first_row: int, staging: Staging) -> None:
 
 
 def _pack_key_ends(chunk: Chunk, first_row: int, staging: Staging) -> None:
-    for span in chunk.sequence.prompt.spans:
-        start, end = max(span.offset, chunk.start), min(span.end, chunk.end)
-        if span.is_bidirectional and start < end:
+    for span in chunk.sequence.prompt.spans_in(chunk.start, chunk.end):
+        if span.is_bidirectional:
+            start, end = max(span.offset, chunk.start), min(span.end, chunk.end)
             staging["key_ends"][first_row + start - chunk.start : first_row + end - chunk.start] = end
 
 

@@ -111,5 +111,5 @@ def _outside_spans(sequence: Sequence, start: int, end: int) -> int:
 
 def _unembedded(sequence: Sequence, start: int, end: int) -> list[int]:
     """Where the media begins that these rows would have the model embed."""
-    spans = (span for span in sequence.prompt.spans if span.offset < end and start < span.end)
+    spans = sequence.prompt.spans_in(start, end)
     return [max(span.offset, start) for span in spans if span.is_media and sequence.lane not in span.embedded]

@@ -95,3 +95,12 @@ def test_generated_tokens_count_on_from_the_last_position_of_each_axis():
     prompt = Prompt([1] * 3, [0, 1, 1], spatial_positions=([0, 1, 2], [0, 1, 7]))
     assert prompt.positions_of(2, 5) == [[1, 2, 3], [2, 3, 4], [7, 8, 9]]
     assert prompt.position_shift == 5
+
+
+def test_a_block_or_a_step_looks_at_few_of_a_long_videos_frames(monkeypatch):
+    prompt = Prompt([0] * 4096, spans=[Span(row, 1, np.zeros(1), is_media=True) for row in range(4096)])
+    looked_at = set()
+    monkeypatch.setattr(Span, "end", property(lambda span: looked_at.add(span) or span.offset + span.length))
+    prompt.block_key(b"", prompt.tokens, 4000)
+    assert prompt.spans_in(4000, 4003) == prompt.spans[4000:4003]
+    assert len(looked_at) < 50
