@@ -7,26 +7,25 @@ exits with 1 if any has a fault that is not known. Only the stalls need a quiet 
 """
 
 import argparse
+import operator
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.cost.cases import OTHERS, Call, Case, all_cases
-from benchmarks.cost.measuring import Cost, bystander, cost_of, processes, send, stall_of
+from benchmarks.cost.cases import OTHERS, Call, Case, all_cases, prompt_alone
+from benchmarks.cost.measuring import Cost, Stall, bystander, cost_of, processes, resident, send, stall_of
 from benchmarks.cost.options import Size
 from benchmarks.cost.servers import serving
-from benchmarks.memory import resident_bytes
+from benchmarks.memory import settled_resident_bytes
 from tandem.v1.generation_pb2_grpc import GenerationServiceStub
 from tests.support import services
 
 MOST_GROWN_BYTES, MOST_STALL_SECONDS = 300e6, 1.0
 # For ten times the size. A product of two sizes would take a hundred times as long. Shorter times are mostly noise.
 MOST_SLOWDOWN, LEAST_CPU_SECONDS = 20, 0.1
-# Memory that earlier calls left with the allocator would hide as much of the next one's.
-_MOST_KEPT_BYTES = 200e6
 _FAIR_REFUSALS = ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "400", "413", "429")
 
 
@@ -35,18 +34,24 @@ class Row(NamedTuple):
     call: Call
     tenth: Cost
     whole: Cost
-    stall_seconds: float | None
+    stall: Stall | None = None
+
+    def takes_too_much(self, kept_bytes: Sequence[int] = (0, 0)) -> bool:
+        """`kept_bytes` is what earlier calls left with each process's allocator, where this one may have used it."""
+        allowed = MOST_GROWN_BYTES + len(self.call.body) + self.call.decoded_bytes + self.whole.answer_bytes
+        return max(map(operator.add, self.whole.grown_bytes, kept_bytes)) > allowed
 
     @property
     def faults(self) -> list[str]:
-        whole, call = self.whole, self.call
-        allowed = MOST_GROWN_BYTES + len(call.body) + call.decoded_bytes + whole.answer_bytes
-        is_fair = self.case.may_be_refused and whole.refusal.startswith(_FAIR_REFUSALS)
+        whole, stall = self.whole, self.stall or Stall("", 0)
+        fair = _FAIR_REFUSALS if self.case.may_be_refused else ()
         checks = {
-            "memory": max(whole.grown_bytes) > allowed,
+            "memory": self.takes_too_much(),
             "growth": whole.cpu_seconds > MOST_SLOWDOWN * max(self.tenth.cpu_seconds, LEAST_CPU_SECONDS),
-            "stall": (self.stall_seconds or 0) >= MOST_STALL_SECONDS,
-            whole.refusal: bool(whole.refusal) and not is_fair,
+            "stall": stall.seconds >= MOST_STALL_SECONDS,
+        }
+        checks |= {
+            each.refusal: not each.refusal.startswith(fair) for each in (self.tenth, whole, stall) if each.refusal
         }
         return [name for name, has_failed in checks.items() if has_failed]
 
@@ -57,7 +62,7 @@ class Row(NamedTuple):
     def __str__(self) -> str:
         figures = [f"{size / 1e6:.0f}" for size in (*self.whole.grown_bytes, self.whole.answer_bytes)]
         figures += [f"{cost.cpu_seconds:.2f}" for cost in (self.tenth, self.whole)]
-        stall = "" if self.stall_seconds is None else f"{self.stall_seconds:.2f}"
+        stall = f"{self.stall.seconds:.2f}" if self.stall else ""
         name = self.case.name + " (refused)" * bool(self.whole.refusal)
         faults = ", ".join(fault + " (known)" * (fault in self.case.known_faults) for fault in self.faults)
         return f"| {' | '.join([name, *figures, stall, faults])} |"
@@ -69,13 +74,23 @@ def measure(cases: list[Case], root: Path, *, with_stalls: bool, share: float = 
         while left:
             with serving(model, root) as server:
                 _warm_up(server, model, share if left[0] not in OTHERS else None)
-                most = resident_bytes(processes(server)) + _MOST_KEPT_BYTES
-                while left and resident_bytes(processes(server)) < most:
+                for row in _while_fresh(server, left.copy(), share):
                     case = left.pop(0)
-                    tenth = cost_of(server, case.build(Size(share / 10, 0)))
-                    whole = cost_of(server, call := case.build(Size(share, 1)))
-                    stall = stall_of(server, model, case.build(Size(share, 2))) if with_stalls else None
-                    yield Row(case, call, tenth, whole, stall)
+                    yield (
+                        row._replace(stall=stall_of(server, model, case.build(Size(share, 2)))) if with_stalls else row
+                    )
+
+
+def _while_fresh(server: Any, cases: list[Case], share: float) -> Iterator[Row]:
+    """Stops at a case whose fault the memory that earlier ones left could hide. That needs a new server."""
+    fresh = resident(server)
+    for case in cases:
+        tenth = cost_of(server, case.build(Size(share / 10, 0)))
+        kept = list(map(operator.sub, resident(server), fresh))
+        row = Row(case, call := case.build(Size(share, 1)), tenth, cost_of(server, call))
+        if case is not cases[0] and row.takes_too_much(kept) and not row.takes_too_much():
+            return
+        yield row
 
 
 def _warm_up(server: Any, model: str, share: float | None) -> None:
@@ -83,7 +98,9 @@ def _warm_up(server: Any, model: str, share: float | None) -> None:
     with services.channel(server) as channel:
         list(bystander(GenerationServiceStub(channel), model))
     if share:
-        send(server, all_cases(0, 0)[0].build(Size(share, 0)))
+        send(server, prompt_alone(Size(share, 0)))
+    # Or the cache's pages would count against the first case.
+    settled_resident_bytes(processes(server))
 
 
 def main() -> None:

@@ -43,6 +43,10 @@ def _generate(**fields: Any) -> Call:
     return Call("GenerateStream", pb.GenerateRequest(**fields).SerializeToString())
 
 
+def prompt_alone(size: Size) -> Call:
+    return _generate(prompt={"tokens": {"ids": size.prompt}}, config=_ONE_TOKEN)
+
+
 def _options(names: tuple[str, ...], size: Size) -> Call:
     return _generate(**request_with(names, size))
 
@@ -121,6 +125,14 @@ def _recording(size: Size) -> Call:
     return _generate(prompt=prompt, config=config)._replace(decoded_bytes=4 * (16_000 + 8000) * seconds)
 
 
+def _transcription(size: Size) -> Call:
+    """No window reaches the threshold, so each is tried at every temperature."""
+    file = audio_file(np.tile(tones(1, 16_000) * size.random.uniform(0.5, 1), size.of(300)), 16_000)
+    wanted = {"language": "en", "initial_prompt": _prose(size, 16_000), "temperatures": [0.1] * 16}
+    wanted |= {"logprob_threshold": 1, "return_token_timestamps": True, "split_at_silences": True}
+    return _generate(prompt={"media": [{"data": file}]}, config={"max_new_tokens": 4, "transcription": wanted})
+
+
 def _embed(texts: list[str]) -> Call:
     return Call("Embed", EmbedRequest(inputs=[{"text": text} for text in texts]).SerializeToString())
 
@@ -166,6 +178,7 @@ OTHERS = [
     Case("enlarged picture", partial(_enlarged, 2**21, is_video=False), "qwen"),
     Case("enlarged video", partial(_enlarged, 2**24, is_video=True), "qwen"),
     _refusable("video enlarged past a message", lambda size: _enlarged(2**28, Size(1, 0), is_video=True), "qwen"),
+    Case("transcription options", _transcription, "speech"),
     Case("an hour of WAV", _recording, "speech", known_faults=_COPIED),
     Case("many texts to embed", lambda size: _embed([_prose(Size(1, 0), 900)] * size.of(4096)), "embedder"),
     Case("a long text to embed", lambda size: _embed([_prose(size)]), "embedder"),
@@ -173,9 +186,14 @@ OTHERS = [
 ]
 
 
+def _options_case(names: tuple[str, ...], *, may_be_refused: bool) -> Case:
+    # Attentions are answered in one message, as large as an answer may be.
+    known = _COPIED if "attentions" in names else ()
+    return Case(" + ".join(names), partial(_options, names), may_be_refused=may_be_refused, known_faults=known)
+
+
 def all_cases(pairs: int, seed: int) -> list[Case]:
     """Options that contradict each other are refused, which is a fair answer to a seeded pair."""
     drawn = random.Random(seed).sample(sorted(set(combinations(OPTIONS, 2)) - set(KNOWN_PAIRS)), pairs)
     chosen = [*((name,) for name in OPTIONS), *KNOWN_PAIRS, *drawn]
-    options = [Case(" + ".join(names), partial(_options, names), may_be_refused=names in drawn) for names in chosen]
-    return options + OTHERS
+    return [_options_case(names, may_be_refused=names in drawn) for names in chosen] + OTHERS

@@ -31,8 +31,18 @@ class Cost(NamedTuple):
     cpu_seconds: float
 
 
+class Stall(NamedTuple):
+    # Of the call that the bystander stood beside.
+    refusal: str
+    seconds: float
+
+
 def processes(server: Any) -> list[psutil.Process]:
     return [psutil.Process(each.process.pid) for each in (server, server.engine)]
+
+
+def resident(server: Any) -> list[int]:
+    return [each.memory_info().rss for each in processes(server)]
 
 
 def send(server: Any, call: Call) -> tuple[str, int]:
@@ -54,7 +64,7 @@ def send(server: Any, call: Call) -> tuple[str, int]:
 
 def cost_of(server: Any, call: Call) -> Cost:
     watched = processes(server)
-    before = [each.memory_info().rss for each in watched]
+    before = resident(server)
     peaks = before.copy()
 
     def sample() -> None:
@@ -71,17 +81,18 @@ def cost_of(server: Any, call: Call) -> Cost:
     return Cost(refusal, size, grown, cpu_seconds() - started)
 
 
-def stall_of(server: Any, model: str, call: Call) -> float:
+def stall_of(server: Any, model: str, call: Call) -> Stall:
     """The longest that another caller waits for its next token or, of a model that makes none, its next answer."""
     heard = [time.monotonic()]
-    with services.channel(server) as channel:
+    # Channels to one address otherwise share a connection, and the server would see one caller.
+    with services.channel(server, ("grpc.use_local_subchannel_pool", 1)) as channel:
 
         def listen() -> None:
             heard.extend(time.monotonic() for _ in bystander(GenerationServiceStub(channel), model))
 
         with _repeating(listen):
-            send(server, call)
-    return max(later - earlier for earlier, later in pairwise(heard))
+            refusal, _ = send(server, call)
+    return Stall(refusal, max(later - earlier for earlier, later in pairwise(heard)))
 
 
 def bystander(stub: GenerationServiceStub, model: str) -> Any:

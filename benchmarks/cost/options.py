@@ -7,11 +7,14 @@ from typing import Any
 
 from benchmarks.cost.servers import ADAPTER, CONTEXT, VOCAB_SIZE
 from tandem.settings.limits import RequestLimits
+from tandem.settings.listen import ListenSettings
 
 Fields = dict[str, Any]
 LIMITS = RequestLimits()
 LONGEST_PROMPT, NEW_TOKENS = CONTEXT - 384, 4
 _LARGEST_INT = 2**31 - 1
+# Half of what an answer may take goes to each of the two heads, less some for the new tokens.
+_MOST_WEIGHTS_A_HEAD = int(0.95 * ListenSettings.max_unread_megabytes * 2**20 / 2 / 4)
 # They need a model of another kind or an operator's code.
 NOT_COVERED = {"decoder_start_token_id", "source_language", "target_language", "transcription"}
 NOT_COVERED |= {"logits_processors", "stopping_criteria"}
@@ -63,6 +66,12 @@ def _tools(size: Size) -> Fields:
 
 def _config(**values: Any) -> Fields:
     return {"config": values}
+
+
+def _attentions(size: Size) -> Fields:
+    """The answer grows with the square of the prompt, and this one is near the largest that is allowed."""
+    prompt = {"tokens": {"ids": size.prompt[: int(size.of(_MOST_WEIGHTS_A_HEAD) ** 0.5)]}}
+    return _config(**_ONE_SEQUENCE) | {"prompt": prompt, "output": {"output_attentions": {}}}
 
 
 def _stops(size: Size) -> Fields:
@@ -131,6 +140,7 @@ OPTIONS: dict[str, Callable[[Size], Fields]] = {
     ),
     "prompt logprobs": lambda _: {"output": {"prompt_logprobs": LIMITS.max_logprobs}},
     "hidden states": lambda _: _config(**_ONE_SEQUENCE) | {"output": {"output_hidden_states": {}}},
+    "attentions": _attentions,
     "adapter": lambda _: {"model": ADAPTER},
 }
 # Pairs that are known to multiply, which every run has beside the seeded ones.
