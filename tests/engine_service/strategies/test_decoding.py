@@ -255,3 +255,29 @@ def test_the_outputs_of_one_request_share_the_drafts_prompt(tiny, name):
         assert drafted.outputs == engine.generate(prompt, **options).outputs
         assert drafted.usage.accepted_tokens == drafted.usage.drafted_tokens > 0
         engine.assert_no_leak()
+
+
+# Under a load that preempts, drafts would not be worth their cost.
+ALWAYS_DRAFTS = """
+from engine_service.strategies import drafting
+
+
+def register(plugins):
+    drafting.worthwhile_length = lambda chance, host, most, cost=0: min(most, 4)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma2", "t5", "lfm2"])
+def test_outputs_that_share_the_drafts_prompt_may_end_apart_and_be_preempted(tiny, name, tmp_path):
+    (plugin := tmp_path / "always_drafts.py").write_text(ALWAYS_DRAFTS)
+    options = {"do_sample": True, "top_k": 2, "num_return_sequences": 3, "max_new_tokens": 30}
+    cases = [
+        (list(range(5 + seed, 5 + seed + length)), options | {"seed": seed, "eos_token_id": list(range(seed, 300, 30))})
+        for seed, length in enumerate([1, 15, 16, 17, 50, 70] * 2)
+    ]
+    with start_engine(tiny(name), assistant_model=str(tiny(name)), cache_tokens=512, plugin=[str(plugin)]) as engine:
+        drafted = engine.all([(prompt, own | DRAFTS[0]) for prompt, own in cases])
+        assert engine.info().load.preemptions and sum(each.usage.accepted_tokens for each in drafted)
+        assert [each.outputs for each in drafted] == [each.outputs for each in engine.all(cases)]
+        engine.assert_no_leak()
