@@ -2,8 +2,8 @@
 
     python -m benchmarks.cost [--only TEXT] [--pairs 10] [--seed 0] [--no-stalls]
 
-Each call is made at a tenth of its size, at its size, and once more beside a bystander. It prints a row for each, and
-exits with 1 if any has a fault that is not known. Only the stalls need a quiet machine.
+Each call is made twice at a tenth of its size, at its size, and once more beside a bystander. It prints a row for
+each, and exits with 1 if any has a fault that is not known. Only the stalls need a quiet machine.
 """
 
 import argparse
@@ -85,6 +85,8 @@ def _while_fresh(server: Any, cases: list[Case], share: float) -> Iterator[Row]:
     """Stops at a case whose fault the memory that earlier ones left could hide. That needs a new server."""
     fresh = resident(server)
     for case in cases:
+        # What only a first use costs would swell the tenth's time, and so excuse any growth.
+        send(server, case.build(Size(share / 10, 3)))
         tenth = cost_of(server, case.build(Size(share / 10, 0)))
         kept = list(map(operator.sub, resident(server), fresh))
         row = Row(case, call := case.build(Size(share, 1)), tenth, cost_of(server, call))

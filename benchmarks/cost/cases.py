@@ -187,8 +187,8 @@ OTHERS = [
 
 
 def _options_case(names: tuple[str, ...], *, may_be_refused: bool) -> Case:
-    # Attentions are answered in one message, as large as an answer may be.
-    known = _COPIED if "attentions" in names else ()
+    # Attentions are answered in one message, as large as an answer may be. Copies that large are slower a byte.
+    known = (*_COPIED, "growth") if "attentions" in names else ()
     return Case(" + ".join(names), partial(_options, names), may_be_refused=may_be_refused, known_faults=known)
 
 

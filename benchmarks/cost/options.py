@@ -136,9 +136,11 @@ OPTIONS: dict[str, Callable[[Size], Fields]] = {
     "reasoning": lambda size: _config(max_reasoning_tokens=2) | {"prompt": _chat(size)},
     "logprobs": lambda size: {"output": {"logprobs": size.of(LIMITS.max_logprobs), "processed_logprobs": True}},
     "beams' logprobs": lambda size: (
-        _config(do_sample=False, max_new_tokens=size.of(20), **_BEAMS) | {"output": {"logprobs": LIMITS.max_logprobs}}
+        _config(do_sample=False, max_new_tokens=1 + size.of(20), **_BEAMS)
+        | {"output": {"logprobs": LIMITS.max_logprobs}}
     ),
-    "prompt logprobs": lambda _: {"output": {"prompt_logprobs": LIMITS.max_logprobs}},
+    # A tenth of them would fit the cache of scores.
+    "prompt logprobs": lambda _: _config(use_cache=False) | {"output": {"prompt_logprobs": LIMITS.max_logprobs}},
     "hidden states": lambda _: _config(**_ONE_SEQUENCE) | {"output": {"output_hidden_states": {}}},
     "attentions": _attentions,
     "adapter": lambda _: {"model": ADAPTER},

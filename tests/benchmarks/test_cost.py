@@ -40,7 +40,7 @@ def test_memory_that_an_earlier_call_left_hides_no_fault(monkeypatch):
         return Cost("", 0, (0, grown), 0.2)
 
     fakes = {"serving": lambda *_: nullcontext([0, 0]), "_warm_up": lambda *_: None, "resident": list}
-    for name, fake in (fakes | {"cost_of": cost_of}).items():
+    for name, fake in (fakes | {"cost_of": cost_of, "send": cost_of}).items():
         monkeypatch.setattr(f"benchmarks.cost.__main__.{name}", fake)
     cases = [Case("a", lambda size, n=n: Call("", b"%d" % size.of(n * 10**6))) for n in (150, 400, 100)]
     assert [row.faults for row in measure(cases, None, with_stalls=False)] == [[], ["memory"], []]
