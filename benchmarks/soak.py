@@ -51,7 +51,7 @@ CONFIGS: list[dict[str, Any]] = [
     {"do_sample": False, "num_beams": 3},
     {"do_sample": True, "seed": 2, "num_return_sequences": 2},
     {"do_sample": False, "prompt_lookup_num_tokens": 3, "sequence_bias": _FEW_TOKENS},
-    {"do_sample": False, "constraint": {"regex": "[a-z ]{300}"}},
+    {"do_sample": False, "constraint": {"regex": "[a-z ]{300,}"}},
     {"do_sample": True, "seed": 3, "num_beams": 2},
     {"do_sample": False, "num_beams": 2, "custom_generate": {"name": "diverse_beam_search", "arguments": _GROUPS}},
     {"do_sample": True, "seed": 4, "use_assistant": True, "top_k": 2, "temperature": 0.1, "num_return_sequences": 2},
@@ -109,6 +109,7 @@ class Soak:
         self.sent = self.sent_alone = self.refused = self.tokens = self.repeats = self.wrong_answers = 0
         self.drafted_tokens = dict.fromkeys(("prompt_lookup_num_tokens", "use_assistant"), 0)
         self.outcomes: Counter[tuple[str, str]] = Counter()
+        self.surprises: Counter[str] = Counter()
         # When each request that was read to its end had its first token, by its id.
         self.begun_at: dict[str, float] = {}
         self._random = random.Random(seed)
@@ -158,7 +159,8 @@ class Soak:
         try:
             outcome = await self._converse(kind)
         except grpc.aio.AioRpcError as error:
-            outcome = error.code().name
+            if (outcome := error.code().name) not in {REFUSED, *KINDS[kind][1]}:
+                self.surprises[f"{outcome} {error.details()}"] += 1
         self.outcomes[kind, outcome] += 1
         self.refused += outcome == REFUSED
 
@@ -316,6 +318,7 @@ def run_soak(model: str, adapters: dict[str, Path], seconds: float, seed: int, *
         "resumed_answers": servers.resumed_answers(soak),
         "preemptions": int(metrics["tandem_engine_preemptions_total"]),
         "outcomes": {f"{kind} {outcome}": count for (kind, outcome), count in sorted(soak.outcomes.items())},
+        "unexpected_errors": soak.surprises,
         "megabytes_by_quarter": quarters,
         "checks": checks,
     }
