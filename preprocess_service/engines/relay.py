@@ -80,7 +80,7 @@ class Relay:
                 continue
             if self._replay is not None and not self._replay.trim(response, last):
                 continue
-            if self._streaming and self._can_move:
+            if self._streaming and self._can_move and not last:
                 self._sent += response.SerializeToString()
                 if len(self._sent) > self._limits.max_held_bytes:
                     self._sent, self._can_move = bytearray(), False

@@ -31,7 +31,22 @@ async def abort(context: Any, error: BaseException) -> None:
     if (seconds := failure.retry_seconds) is not None:
         # What gRPC's own retry policies read.
         trailers += (("grpc-retry-pushback-ms", str(round(seconds * 1000))),)
-    await context.abort(status.code, status.details or "", trailers)
+    try:
+        await context.abort(status.code, status.details or "", trailers)
+    except grpc.aio.AbortError as aborted:
+        _forget_frames_later(aborted, error)
+        raise
+
+
+def _forget_frames_later(*errors: BaseException) -> None:
+    """gRPC keeps them with the call, and their frames keep the call: its request would stay until a full collection."""
+
+    def forget(_: object) -> None:
+        for error in errors:
+            error.__traceback__ = error.__context__ = error.__cause__ = None
+
+    if (task := asyncio.current_task()) is not None:
+        task.add_done_callback(forget)
 
 
 class Guard(grpc.aio.ServerInterceptor):
