@@ -148,6 +148,8 @@ def _refusable(name: str, build: Callable[[Size], Call], model: str = "text") ->
 
 # grpcio and protobuf copy a whole message several times, and no other thread runs while they do.
 _COPIED = ("memory", "stall")
+# Where the copies are most of the work, it shows that large ones are slower a byte: they need fresh pages.
+_ONLY_COPIED = (*_COPIED, "growth")
 _COMPLETIONS, _LONG_ANSWER = "/v1/completions", {"n": LIMITS.max_sequences, "max_tokens": 1, "echo": True}
 OTHERS = [
     Case("batch with bad words", _batch),
@@ -172,7 +174,7 @@ OTHERS = [
     _refusable("chat of many turns", lambda size: _post("/v1/chat/completions", messages=_turns(size))),
     _refusable("response of many turns", lambda size: _post("/v1/responses", input=_turns(size))),
     _refusable("message of many turns", lambda size: _post("/v1/messages", messages=_turns(size), max_tokens=1)),
-    Case("large file", _large_file, "gemma", known_faults=_COPIED),
+    Case("large file", _large_file, "gemma", known_faults=_ONLY_COPIED),
     Case("large PNG", partial(_picture, "RGB"), "gemma"),
     Case("large PNG with alpha", partial(_picture, "RGBA"), "qwen"),
     Case("enlarged picture", partial(_enlarged, 2**21, is_video=False), "qwen"),
@@ -187,8 +189,8 @@ OTHERS = [
 
 
 def _options_case(names: tuple[str, ...], *, may_be_refused: bool) -> Case:
-    # Attentions are answered in one message, as large as an answer may be. Copies that large are slower a byte.
-    known = (*_COPIED, "growth") if "attentions" in names else ()
+    # Attentions are answered in one message, as large as an answer may be.
+    known = _ONLY_COPIED if "attentions" in names else ()
     return Case(" + ".join(names), partial(_options, names), may_be_refused=may_be_refused, known_faults=known)
 
 
