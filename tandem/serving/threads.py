@@ -26,10 +26,14 @@ class SharedThreads:
     async def run(self, work: Callable[[], T], caller_id: str) -> T:
         turns = self._turns.setdefault(caller_id, asyncio.Semaphore(self._for_one_caller))
         await turns.acquire()
+        # No name here holds the job: with its exception, which holds this frame, that would make a cycle.
+        return await self._start(work, turns)
+
+    def _start(self, work: Callable[[], T], turns: asyncio.Semaphore) -> asyncio.Future[T]:
         loop, job = asyncio.get_running_loop(), self._pool.submit(work)
         # A cancel does not stop work that has begun, and so must not end its turn.
         job.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(turns.release))
-        return await asyncio.wrap_future(job)
+        return asyncio.wrap_future(job)
 
 
 # Two pools, so that an ordinary prompt never queues behind a video or a book.

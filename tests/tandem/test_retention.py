@@ -3,16 +3,26 @@
 import asyncio
 import gc
 import weakref
+from contextlib import suppress
 
 import grpc
 import pytest
 
 from tandem.errors import FieldError
 from tandem.serving.server import failures_as_statuses
+from tandem.serving.threads import SharedThreads
+from tests.support.services import wait_until
 
 
 class Large:
     pass
+
+
+@pytest.fixture(autouse=True)
+def no_collections():
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def test_what_a_refused_call_held_is_freed_with_no_collection():
@@ -36,8 +46,20 @@ def test_what_a_refused_call_held_is_freed_with_no_collection():
         await server.stop(5)
         assert not alive
 
-    gc.disable()
-    try:
-        asyncio.run(main())
-    finally:
-        gc.enable()
+    asyncio.run(main())
+
+
+def test_what_failed_work_held_is_freed_with_no_collection():
+    alive = weakref.WeakSet()
+
+    def work():
+        alive.add(held := Large())
+        raise FieldError("prompt", f"is {type(held).__name__}")
+
+    async def main():
+        with suppress(FieldError):
+            await SharedThreads("test", 1).run(work, "caller")
+        # The thread lets go of its work just after it has reported.
+        await asyncio.to_thread(wait_until, lambda: not alive)
+
+    asyncio.run(main())
