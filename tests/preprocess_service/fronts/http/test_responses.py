@@ -1,10 +1,17 @@
 """/v1/responses, through the official package."""
 
+from unittest.mock import Mock
+
 import grpc
 import openai
 import pytest
 
+from preprocess_service.fronts.http.dialects.responses.answer import ResponseAnswer
+from preprocess_service.fronts.http.dialects.responses.body import ResponseBody
+from preprocess_service.fronts.http.running import Piece, PromptFacts
 from tandem.errors import RequestError
+from tandem.v1.generation_pb2 import GetModelInfoResponse
+from tandem.v1.outputs_pb2 import GenerateResponse
 from tests.support.agents import CALL, COLOGNE, COLOGNE_JSON, CONTEXT, RECITE, Weather, say
 
 TOOLS = [openai.pydantic_function_tool(Weather)]
@@ -77,6 +84,20 @@ def test_logprobs_leave_out_the_calls(agent, stream):
     answer = respond(agent, say(f"ab\n{CALL}"), tools=tools, top_logprobs=1, stream=stream)
     text, call = (list(answer)[-1].response if stream else answer).output
     assert ([each.token for each in text.content[0].logprobs], call.name) == (["a", "b"], "Weather")
+
+
+@pytest.mark.parametrize("calls", [False, True])
+def test_logprobs_of_text_that_is_held_back_wait_with_it(calls):
+    """A slow reader gets several tokens in one chunk, whose last ones may open a call."""
+    body = ResponseBody(input="a", top_logprobs=1, stream=True)
+    answer = ResponseAnswer(body, Mock(model_info=GetModelInfoResponse))
+    rest = {"tool_call_fragments": [{"id": "1", "name": "Weather"}]} if calls else {"text": "\n<c"}
+    for tokens, output in (("ab\n<", {"text": "ab"}), ("c", rest)):
+        scores = [{"token": {"piece": each.encode()}} for each in tokens]
+        list(answer.events(Piece(PromptFacts(0), GenerateResponse(outputs=[output | {"logprobs": scores}]), 0)))
+    list(answer.closing_events())
+    (part,) = answer.result()["output"][0]["content"]
+    assert "".join(each["token"] for each in part["logprobs"]) == part["text"] == ("ab" if calls else "ab\n<c")
 
 
 def test_a_call_that_is_cut_off_is_incomplete(agent):

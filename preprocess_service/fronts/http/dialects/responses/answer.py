@@ -3,6 +3,7 @@
 import itertools
 import time
 import uuid
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -55,9 +56,11 @@ class ResponseAnswer(BlocksAnswer):
         if block.kind == "text" and len(block.deltas) == 1 and self.blocks[block.index - 1].kind == "thought":
             # A stream has the count of the thought's tokens only at its end.
             del self._unsent_logprobs[: self.usage.reasoning_tokens or _tokens_before(delta, self._unsent_logprobs)]
-        if block.kind == "text" and self._has_calls:
-            self._unsent_logprobs = _tokens_of(delta, self._unsent_logprobs)
-        scores = {"logprobs": self._take_logprobs(block)} if block.kind == "text" else {}
+        scores = {}
+        if block.kind == "text":
+            # Tokens before the text may be a call's. Those after it wait, since they may open one.
+            start, stop = _tokens_of(delta, self._unsent_logprobs)
+            scores["logprobs"] = self._take_logprobs(block, start if self._has_calls else 0, stop)
         yield self._block_event(f"{_EVENT_NAMES[block.kind]}.delta", block, delta=delta, **scores)
 
     def closed(self, block: Block) -> Iterator[Json]:
@@ -66,7 +69,7 @@ class ResponseAnswer(BlocksAnswer):
             yield self._block_event(done, block, name=block.name, arguments=block.content)
         else:
             if block.kind == "text" and not self._has_calls:
-                self._take_logprobs(block)
+                self._take_logprobs(block, 0, len(self._unsent_logprobs))
             parts = [self._part(block)]
             scores = {"logprobs": self._logprobs[block.index]} if block.kind == "text" else {}
             yield self._block_event(done, block, text=block.content, **scores)
@@ -115,8 +118,8 @@ class ResponseAnswer(BlocksAnswer):
         logprobs = self._logprobs[block.index]
         return {"type": "output_text", "text": block.content, "annotations": [], "logprobs": logprobs}
 
-    def _take_logprobs(self, block: Block) -> list[Json]:
-        taken, self._unsent_logprobs = self._unsent_logprobs, []
+    def _take_logprobs(self, block: Block, start: int, stop: int) -> list[Json]:
+        taken, self._unsent_logprobs = self._unsent_logprobs[start:stop], self._unsent_logprobs[stop:]
         self._logprobs[block.index] += taken
         return taken
 
@@ -138,13 +141,13 @@ def _tokens_before(text: str, entries: list[Json]) -> int:
     return sum(end <= start for end in itertools.accumulate(map(len, pieces)))
 
 
-def _tokens_of(text: str, entries: list[Json]) -> list[Json]:
-    """Leaves out those of the calls around it. All stay if it is not in one piece."""
+def _tokens_of(text: str, entries: list[Json]) -> tuple[int, int]:
+    """Where those that wrote it start and stop. All are its own if it is not in one piece."""
     pieces, data = [bytes(entry["bytes"]) for entry in entries], text.encode()
     if (start := b"".join(pieces).find(data)) < 0:
-        return entries
-    places = zip(entries, pieces, itertools.accumulate(map(len, pieces)), strict=True)
-    return [entry for entry, piece, end in places if start < end and end - len(piece) < start + len(data)]
+        return 0, len(entries)
+    ends = list(itertools.accumulate(map(len, pieces)))
+    return bisect_right(ends, start), bisect_left(ends, start + len(data)) + 1
 
 
 def _settings(body: ResponseBody, config: GenerationConfig) -> Json:
