@@ -164,14 +164,11 @@ class Pooling:
     ) -> Vectors:
         info, adapter = self._engines.require_engine(), self._stages.adapter_of(request.model)
         is_light = self._size_when_joined(request) <= LIGHT_BYTES
-        sentences = await off_loop(lambda: read(request), caller, is_light=is_light)
+        sentences, salt = await off_loop(lambda: (read(request), _salt(request.options)), caller, is_light=is_light)
         if observation.span:
             observation.span.add_phase("preprocess", time.perf_counter() - observation.started)
-        usage, options = response.usage, request.options
+        usage = response.usage
         usage.truncated_tokens = min(sentences.truncated_tokens, _MOST_COUNTED_TOKENS)
-        salt = None
-        if options.HasField("cache_salt"):
-            salt = await off_loop(lambda: short_salt(options.cache_salt), caller, is_light=is_light)
         vectors = np.empty((len(sentences.items), width), np.float32)
         groups = _groups(sentences.items, _STEPS_A_GROUP * int(info.runtime["step_tokens"]))
 
@@ -206,6 +203,10 @@ class Pooling:
             for worker in workers:
                 worker.cancel()
         return vectors
+
+
+def _salt(options: Any) -> str | None:
+    return short_salt(options.cache_salt) if options.HasField("cache_salt") else None
 
 
 def _inputs_field(request: pb.EmbedRequest | pb.RerankRequest) -> str:

@@ -12,7 +12,7 @@ from engine_service.options.options import Options
 from engine_service.options.ranges import check_ids, check_range
 from engine_service.resources import Resources
 from tandem.errors import FieldError
-from tandem.options.table import HIGHEST_PRIORITY, Range
+from tandem.options.table import PRIORITIES
 from tandem.v1.engine_pb2 import EngineRequest
 
 _FOR_GENERATION = ("inputs", "negative_inputs", "output", "layout")
@@ -31,7 +31,7 @@ def accept_pooling(
     unused += [f"config.{given.name}" for given, _ in message.config.ListFields() if given.name != "priority"]
     if unused:
         raise FieldError(unused[0], "is set beside pooling, which generates nothing")
-    check_range("config.priority", message.config.priority, Range(-HIGHEST_PRIORITY, HIGHEST_PRIORITY))
+    check_range("config.priority", message.config.priority, PRIORITIES)
     if not message.pooling.inputs:
         raise FieldError("pooling.inputs", "is empty; it needs at least 1 input")
     # Each of an encoder's rows depends on the whole input, so there is no prefix to keep.

@@ -100,6 +100,7 @@ _ASSISTANT = Need("needs use_assistant", lambda given: given.use_assistant)
 _NO_ASSISTANT = Need("cannot be combined with use_assistant", lambda given: not given.use_assistant)
 _LOOKUP = Need("needs prompt_lookup_num_tokens", lambda given: given.prompt_lookup_num_tokens > 0)
 HIGHEST_PRIORITY = 5
+PRIORITIES = Range(-HIGHEST_PRIORITY, HIGHEST_PRIORITY)
 _DRY = Need("needs dry_multiplier", lambda given: given.dry_multiplier > 0)
 _XTC = Need("needs xtc_probability", lambda given: given.xtc_probability > 0)
 _END_TOKEN = Need("needs an eos_token_id", lambda given: bool(given.eos_token_id))
@@ -177,7 +178,7 @@ class DecodingOptions:
     # It means something else in transformers, and many checkpoints are saved with it off after training.
     use_cache: bool = option(True, inherited=False)
     use_model_defaults: bool = option(True, inherited=False)
-    priority: int = option(0, Range(-HIGHEST_PRIORITY, HIGHEST_PRIORITY), inherited=False, kw_only=True)
+    priority: int = option(0, PRIORITIES, inherited=False, kw_only=True)
     # A speech model's defaults have other names, and are read with its control tokens.
     transcription: Transcription | None = option(None, inherited=False)
 

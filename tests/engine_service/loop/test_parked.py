@@ -104,7 +104,7 @@ def test_a_loop_that_dies_leaves_no_thread_waiting(stepped, monkeypatch):
 def test_beams_send_very_many_tokens_over_several_steps(stepped, monkeypatch):
     config = {"num_beams": 4, "num_return_sequences": 4, "repetition_penalty": 1.1}
     at_once = stepped.finish(stepped.submit(TEXT, **config))
-    monkeypatch.setattr(beam, "_MOST_SENT_A_STEP", 7, raising=False)
+    monkeypatch.setattr(beam, "_MOST_SENT_A_STEP", 7)
     stepped.reports.clear()
     assert stepped.finish(stepped.submit(TEXT, **config)) == at_once
     assert max(sum(len(delta.tokens) for delta in report.deltas) for report in stepped.reports) == 7

@@ -1,6 +1,7 @@
 """OpenAI's /v1/completions."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Annotated, Any, NamedTuple
 
 from preprocess_service.answers.text import join_pieces
@@ -64,10 +65,15 @@ class CompletionAnswer(ChoicesAnswer):
         self._placers: dict[tuple[int, int], _Placer] = {}
         # A prompt's choices begin together, and share these.
         self._opening: tuple[int, _Echo, Json] = (-1, _Echo(), {})
-        size = sum(request.prompt.ByteSize() for request in self.requests)
-        self.batch_bytes = size + self.shared.ByteSize()
+        if self.is_batch:
+            self.batch_bytes = self._prompt_bytes + self.shared.ByteSize()
         if body.echo and not body.stream:
-            check_answer_size(size * self.choices_per_prompt, front.max_answer_bytes)
+            check_answer_size(self._prompt_bytes * self.choices_per_prompt, front.max_answer_bytes)
+
+    @cached_property
+    def _prompt_bytes(self) -> int:
+        """It serializes them, which the usual call has no need of."""
+        return sum(request.prompt.ByteSize() for request in self.requests)
 
     def choice(self, prompt: PromptFacts, output: Output, *, is_first: bool) -> Json:
         echo, extra = self._open(prompt) if is_first else (_Echo(), {})
